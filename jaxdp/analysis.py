@@ -1,0 +1,153 @@
+"""What can be read off a value or a policy. All of it is differentiable and works under `vmap`."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdp.bellman.episodes import graph
+from jaxdp.bellman.operator import Bellman
+from jaxdp.bellman.soft import log_softmax
+from jaxdp.core.checks import Input, check_shape, is_traced
+from jaxdp.core.reductions import one_hot, top
+from jaxdp.core.solution import Solution
+from jaxdp.models.base import MDP
+from jaxdp.solvers import implicit
+from jaxdp.solvers.arguments import check_model, check_policy, check_values
+from jaxdp.solvers.automatic import solve
+from jaxdp.solvers.evaluation import evaluate_policy
+
+
+def q_values(mdp: MDP, value: Input, gamma: Input) -> Array:
+    """`Q[s, a] = r(s, a) + gamma E[value(s')]`, `[S, A]`, and `-inf` where unavailable.
+
+    Terminal states count as 0 whatever `value` holds there. A lane with bad traced input is NaN.
+
+    >>> grid = jaxdp.envs.gridworld(4, 4)
+    >>> jaxdp.q_values(grid, jaxdp.solve(grid, 1.0).value, 1.0)[0].tolist()
+    [-7.0, -6.0, -7.0, -6.0]
+    """
+    checks = check_model(mdp)
+    value, gamma = check_values(checks, "value", value, mdp), checks.fraction("gamma", gamma, mdp.dtype)
+    return _q_values(mdp, value, gamma, checks.valid)
+
+
+def _split(mdp: MDP, value: Array, gamma: Array) -> tuple[Array, Array]:
+    """The finite part of a value, and the actions that risk a state worth `-inf`."""
+    doomed = (value == -jnp.inf) & ~mdp.terminal
+    return jnp.where(doomed | mdp.terminal, 0, value), graph.leads_to(mdp, doomed) & (gamma > 0)
+
+
+@jax.jit
+def _q_values(mdp: MDP, value: Array, gamma: Array, valid: Array) -> Array:
+    finite, risky = _split(mdp, value, gamma)
+    return jnp.where(valid & mdp.valid, jnp.where(risky, -jnp.inf, mdp.q(finite, gamma)), jnp.nan).T
+
+
+def log_policy(mdp: MDP, value: Input, gamma: Input, temperature: Input) -> Array:
+    """The logarithm of the soft policy, `log softmax(Q / temperature)`, `[S, A]`.
+
+    It stays finite for an available action whose probability would underflow to 0.
+
+    >>> grid = jaxdp.envs.gridworld(4, 4)
+    >>> soft = jaxdp.solve(grid, 0.9, temperature=1e-4)
+    >>> round(float(jaxdp.log_policy(grid, soft.value, 0.9, 1e-4)[14, 0]))
+    -17099
+    """
+    checks = check_model(mdp)
+    temperature = checks.positive("temperature", temperature, mdp.dtype)
+    return _log_policy(q_values(mdp, value, gamma), temperature, checks.valid)
+
+
+@jax.jit
+def _log_policy(q: Array, temperature: Array, valid: Array) -> Array:
+    return jnp.where(valid & ~jnp.isnan(q), log_softmax(q.T, temperature).T, jnp.nan)
+
+
+def optimal_actions(mdp: MDP, solution: Solution, gamma: Input) -> Array:
+    """Boolean `[S, A]`: every action that the solution's error bound cannot rule out as optimal.
+
+    At gamma 1 this includes ties that stall, so not every policy made of these actions earns the
+    value. `solution.policy` does.
+
+    >>> grid = jaxdp.envs.gridworld(4, 4, slip=0.1)
+    >>> jaxdp.optimal_actions(grid, jaxdp.solve(grid, 0.9), 0.9)[0].tolist()
+    [False, True, False, True]
+    """
+    checks = check_model(mdp)
+    if not isinstance(solution, Solution):
+        raise ValueError(f"solution must be a solver's Solution, found {type(solution).__name__}")
+    check_shape("solution.value", solution.value, {"[S]": (mdp.num_states,)})
+    gamma = checks.fraction("gamma", gamma, mdp.dtype)
+    return _optimal_actions(mdp, solution.value, solution.error_bound, gamma, checks.valid)
+
+
+@jax.jit
+def _optimal_actions(mdp: MDP, value: Array, bound: Array, gamma: Array, valid: Array) -> Array:
+    bellman = Bellman(mdp, gamma, valid)
+    finite, risky = _split(mdp, value, gamma)
+    advantages = jnp.where(risky, -jnp.inf, bellman.advantages(finite))
+    tied = bellman.ties(advantages, bellman.rounding(finite), 2 * gamma * bound)
+    unknown = ~valid | ~(bound < jnp.inf) | (top(advantages) == -jnp.inf)
+    return (mdp.available & (tied | unknown[None])).T
+
+
+def occupancy(mdp: MDP, policy: Input, gamma: Input, *, start: Input = None) -> Array:
+    """Expected discounted visits to each state and action, `[S, A]`, not normalised.
+
+    Summed against the rewards it gives `start @ V`, so it is also that number's gradient with respect
+    to them. It is 0 in terminal states. At gamma 1, where the policy can stay forever, it is `inf`
+    for pairs with a reward and 0 for the others. A lane with bad traced input is NaN.
+
+    Args:
+        mdp: the model.
+        policy: in any form that `evaluate_policy` takes.
+        gamma: the discount, in [0, 1].
+        start: a distribution `[S]` or one state; by default the model's.
+
+    >>> grid = jaxdp.envs.gridworld(4, 4)
+    >>> float(jaxdp.occupancy(grid, jaxdp.solve(grid, 1.0).policy, 1.0).sum())
+    6.0
+    """
+    checks = check_model(mdp)
+    policy, gamma = check_policy(checks, "policy", policy, mdp), checks.fraction("gamma", gamma, mdp.dtype)
+    start = mdp.start if start is None else checks.start(start, mdp.num_states, mdp.dtype)
+    return _occupancy(mdp, policy, gamma, start, checks.valid, is_traced(gamma) or bool(gamma == 1))
+
+
+@functools.partial(jax.jit, static_argnames="episodic")
+def _occupancy(mdp: MDP, policy: Array, gamma: Array, start: Array, valid: Array, episodic: bool) -> Array:
+    valid &= mdp.valid
+    system = Bellman(mdp, gamma, valid).system(policy)
+    resting = implicit.resting(system, valid) if episodic else jnp.zeros_like(mdp.terminal)
+    pinned = mdp.terminal | resting
+    stopped = system._replace(discount=jnp.where(pinned, 0, gamma))
+    visits = implicit.solve_linear(stopped, start, valid, transpose=True)
+    visits -= lax.stop_gradient(jnp.minimum(visits, 0))  # Rounding must not make a count negative.
+    weights = one_hot(policy, mdp.num_actions) if policy.ndim == 1 else policy
+    counts = jnp.where(pinned, 0, visits)[None] * weights
+    if episodic:
+        entered = graph.may_follow(lax.stop_gradient(system.chain), start > 0, resting.any())
+        counts = jnp.where((resting & entered)[None] & (weights > 0) & (mdp.rewards != 0), jnp.inf, counts)
+    return jnp.where(valid, counts, jnp.nan).T
+
+
+def regret(mdp: MDP, policy: Input, gamma: Input) -> Array:
+    """What a policy loses in each state: the optimal value less its own, `[S]`.
+
+    It is 0 where even the best policy is worth `-inf`, and NaN if either value did not converge.
+
+    >>> grid = jaxdp.envs.gridworld(2, 2)
+    >>> jaxdp.regret(grid, [1, 2, 3, 0], 1.0).tolist()
+    [0.0, 2.0, 0.0, 0.0]
+    """
+    own = evaluate_policy(mdp, policy, gamma)
+    return _shortfall(solve(mdp, gamma), own)
+
+
+@jax.jit
+def _shortfall(best: Solution, own: Solution) -> Array:
+    loss = jnp.where(best.value == -jnp.inf, 0, best.value - own.value)
+    loss -= lax.stop_gradient(jnp.minimum(loss, 0))
+    return jnp.where(best.converged & own.converged, loss, jnp.nan)

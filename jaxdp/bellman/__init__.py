@@ -1,0 +1,1 @@
+"""Bellman operators, greedy choice and error bounds."""

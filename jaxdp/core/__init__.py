@@ -1,0 +1,1 @@
+"""What every layer shares: result types, input checks and helpers for traced code."""

@@ -1,0 +1,176 @@
+"""Input checks that raise on concrete values and flag the lane on traced ones.
+
+Concrete inputs are handled by NumPy, which compiles nothing and stays concrete even under `jit`.
+The same lines run on `jax.numpy` when an input is traced.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+MAX_STATES = 10**7
+
+Input = Any
+"""An array as a caller gives it: NumPy, JAX, a tracer, a number or nested lists."""
+
+
+def is_traced(*trees: Any) -> bool:
+    """Whether any leaf is a tracer."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def namespace(*arrays: Input) -> Any:
+    """`jax.numpy` if any of these arrays is traced, else `numpy`."""
+    return jnp if is_traced(arrays) else np
+
+
+def precision(*inputs: Input, otherwise: Any = np.float64) -> np.dtype:
+    """The float type of a model built from these inputs. Integers and Python numbers have no say."""
+    widths = [
+        leaf.dtype.itemsize
+        for leaf in jax.tree.leaves(inputs)
+        if jnp.issubdtype(getattr(leaf, "dtype", int), jnp.floating)
+        and not getattr(leaf, "weak_type", False)
+    ]
+    width = max(widths, default=np.dtype(otherwise).itemsize)
+    return jax.dtypes.canonicalize_dtype(np.float64 if width >= 8 else np.float32)
+
+
+def as_array(name: str, x: Input, dtype: Any = None) -> Input:
+    """`x` as a NumPy array, or a JAX one if it is traced."""
+    try:
+        array = jnp.asarray(x) if is_traced(x) else np.asarray(x)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} is not a rectangular array of numbers: {error}") from None
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
+        found = repr(x) if array.ndim == 0 else f"entries of type {array.dtype}"
+        raise ValueError(f"{name} must hold real numbers, found {found}")
+    if dtype is None or array.dtype == dtype:
+        return array
+    with np.errstate(over="ignore"):
+        cast = array.astype(dtype)
+    if isinstance(cast, np.ndarray) and (lost := np.isinf(cast) & np.isfinite(array)).any():
+        raise ValueError(f"{name} holds {array[lost][0]}, which overflows {np.dtype(dtype)}")
+    return cast
+
+
+def on_device(tree: Any) -> Any:
+    """Move NumPy leaves to JAX. They stay concrete under `jit`."""
+    with jax.ensure_compile_time_eval():
+        return jax.tree.map(lambda x: x if is_traced(x) else jax.device_put(x), tree)
+
+
+def check_shape(name: str, array: Input, allowed: dict[str, tuple[int | None, ...]]) -> None:
+    """Require one of the `allowed` shapes, which are keyed by how the docs write them."""
+    for shape in allowed.values():
+        try:
+            chex.assert_shape(array, shape)
+        except AssertionError:
+            continue
+        return
+    options = " or ".join(
+        label if None in shape or not shape else f"{label} = {shape}"
+        for label, shape in allowed.items()
+    )
+    raise ValueError(f"{name} must have shape {options}, found {array.shape}")
+
+
+def check_count(name: str, count: Any, least: int = 1) -> int:
+    """Require a concrete whole number, such as a size."""
+    if is_traced(count):
+        raise ValueError(f"{name} sets the size of an array, so it cannot be traced or swept")
+    whole = isinstance(count, float) and count.is_integer()
+    try:
+        number = int(count) if whole else operator.index(count)
+    except TypeError:
+        number = None
+    if number is None or isinstance(count, bool) or number < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, found {count!r}")
+    return number
+
+
+def check_size(num_states: int, max_states: int = MAX_STATES) -> None:
+    """Refuse a model that is too large, before anything is allocated for it."""
+    if num_states > max_states:
+        raise ValueError(
+            f"the model has {num_states:,} states, more than the limit of {int(max_states):,}; "
+            "pass a higher max_states to build it anyway"
+        )
+    if num_states >= 2**31 - 1:
+        raise ValueError(f"the model has {num_states:,} states, too many for 32-bit state numbers")
+
+
+def sum_tolerance(length: Input) -> Input:
+    """How far from 1 six printed decimals, or float32, can put a sum of `length` probabilities."""
+    return namespace(length).minimum(1e-3, 1e-6 * (length + 1))
+
+
+class Checks:
+    """Collects the checks of one call. `valid` is false where a traced check fails."""
+
+    def __init__(self) -> None:
+        self.valid: Input = np.True_
+
+    def require(self, ok: Input, fault: Callable[..., str]) -> None:
+        """Require `ok` everywhere. `fault(*index)` describes the first entry where it fails."""
+        if is_traced(ok):
+            self.valid = ok.all() & self.valid
+        elif not np.all(ok):
+            raise ValueError(fault(*map(int, np.unravel_index(np.argmin(ok), np.shape(ok)))))
+
+    def scalar(self, name: str, x: Input, dtype: Any, ok: Callable[[Input], Input], rule: str) -> Input:
+        """One number for which `ok` holds."""
+        given = as_array(name, x)
+        if given.ndim:
+            raise ValueError(
+                f"{name} must be one number, found shape {given.shape}; "
+                "use jaxdp.sweep or jax.vmap for several"
+            )
+        number = as_array(name, given, dtype)
+        self.require(ok(given) & ok(number), lambda: f"{name} must be {rule}, found {given}")
+        return number
+
+    def fraction(self, name: str, x: Input, dtype: Any) -> Input:
+        """One number in [0, 1]."""
+        return self.scalar(name, x, dtype, lambda p: (p >= 0) & (p <= 1), "in [0, 1]")
+
+    def positive(self, name: str, x: Input, dtype: Any) -> Input:
+        """One finite number above 0."""
+        return self.scalar(name, x, dtype, lambda p: (p > 0) & (p < np.inf), "positive and finite")
+
+    def flags(self, name: str, x: Input, label: str, shape: tuple[int, ...], default: bool) -> Input:
+        """A boolean array of the given shape, all `default` if `x` is None."""
+        if x is None:
+            return np.broadcast_to(default, shape)
+        array = as_array(name, x)
+        check_shape(name, array, {label: shape})
+        if array.dtype == bool:
+            return array
+        self.require(
+            (array == 0) | (array == 1),
+            lambda *at: f"{name} must be true or false, found {array[at]} at {list(at)}",
+        )
+        return array != 0
+
+    def start(self, start: Input, num_states: int, dtype: Any) -> Input:
+        """A distribution over states, from probabilities `[S]`, one state, or None for state 0."""
+        given = as_array("start", 0 if start is None else start)
+        if given.ndim == 0 and jnp.issubdtype(given.dtype, jnp.integer):
+            self.require(
+                (given >= 0) & (given < num_states),
+                lambda: f"start must be a state from 0 to {num_states - 1}, found {given}",
+            )
+            return (np.arange(num_states, dtype=np.int32) == given).astype(dtype)
+        check_shape("start", given, {"[S]": (num_states,)})
+        chance = given.astype(dtype)
+        self.require(chance >= 0, lambda s: f"start gives state {s} probability {chance[s]}")
+        mass = chance.sum()
+        self.require(
+            abs(mass - 1) <= sum_tolerance(num_states), lambda: f"start sums to {mass:.7g}, not 1"
+        )
+        return chance / mass

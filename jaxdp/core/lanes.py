@@ -1,0 +1,49 @@
+"""Control flow that stays cheap under `vmap`, where each member of the batch is a *lane*.
+
+Under `vmap`, `lax.cond` runs both branches and `lax.while_loop` batches its counters. Deciding on
+"any lane" instead keeps a branch a branch, and a counter a scalar.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+T = TypeVar("T")
+
+
+@jax.custom_batching.custom_vmap
+def any_lane(flag: Array) -> Array:
+    """Whether the scalar `flag` holds in any lane of the enclosing `vmap`s."""
+    return flag
+
+
+@any_lane.def_vmap
+def _any_lane_rule(_size: int, _batched: Any, flag: Array) -> tuple[Array, bool]:
+    return any_lane(flag.any(axis=0)), False
+
+
+def select(flag: Array, chosen: T, otherwise: T) -> T:
+    """`jnp.where` over two pytrees."""
+    return jax.tree.map(lambda a, b: jnp.where(flag, a, b), chosen, otherwise)
+
+
+def when(flag: Array | bool, compute: Callable[[], T], otherwise: T) -> T:
+    """`compute()` in the lanes where `flag` holds. Costs nothing if it holds in none.
+
+    A Python `False` keeps `compute` out of the trace altogether.
+    """
+    if isinstance(flag, bool):
+        return compute() if flag else otherwise
+    return lax.cond(any_lane(flag), lambda: select(flag, compute(), otherwise), lambda: otherwise)
+
+
+def repeat(unfinished: Callable[[Array, T], Array], step: Callable[[Array, T], T], start: T) -> T:
+    """`state = step(n, state)` for n = 0, 1, ... while `unfinished(n, state)`."""
+    return lax.while_loop(
+        lambda carry: unfinished(*carry),
+        lambda carry: (carry[0] + 1, step(*carry)),
+        (jnp.int32(0), start),
+    )[1]

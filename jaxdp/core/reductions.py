@@ -1,0 +1,86 @@
+"""Reductions over actions and states, written the way XLA runs them fastest.
+
+Inside the package a table over state-action pairs is `[A, S]`: each action's row is contiguous, so
+a reduction over a few actions unrolls into vector operations over states.
+"""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+UNROLL = 16
+"""Axes up to this length are unrolled; XLA reduces over a short leading axis slowly."""
+
+
+def top(table: Array) -> Array:
+    """The largest entry of each column: `[A, S] -> [S]`. For booleans, whether any holds."""
+    return functools.reduce(jnp.maximum, table) if len(table) <= UNROLL else table.max(axis=0)
+
+
+def total(table: Array) -> Array:
+    """The sum over the leading axis."""
+    return functools.reduce(jnp.add, table) if len(table) <= UNROLL else table.sum(axis=0)
+
+
+def first(flags: Array) -> Array:
+    """The first action whose flag holds, or 0 if none does: `[A, S] -> [S]`."""
+    if len(flags) > UNROLL:
+        return lax.argmax(flags, 0, jnp.int32)
+    action = jnp.zeros(flags.shape[1:], jnp.int32)
+    for index in reversed(range(len(flags))):
+        action = jnp.where(flags[index], index, action)
+    return action
+
+
+def first_best(table: Array, margin: Array | float = 0.0) -> Array:
+    """The first action within `margin` of the largest entry: `[A, S] -> [S]`."""
+    return first(table >= (top(table) - margin)[None])
+
+
+def pick(table: Array, action: Array) -> Array:
+    """Each state's entry for its own action: `[A, S], [S] -> [S]`."""
+    if len(table) > UNROLL:
+        return jnp.take_along_axis(table, action[None], axis=0, mode="clip")[0]
+    entry = table[0]
+    for index in range(1, len(table)):
+        entry = jnp.where(action == index, table[index], entry)
+    return entry
+
+
+def one_hot(action: Array, num_actions: int) -> Array:
+    """Flags that hold for each state's own action: `[S] -> [A, S]`."""
+    return jnp.arange(num_actions, dtype=action.dtype)[:, None] == action[None]
+
+
+def peaks(*arrays: Array) -> tuple[Array, ...]:
+    """The largest entry of each of several arrays of one shape, in one pass. NaN counts as `inf`."""
+    # jnp.max can drop a NaN on CPU, which would turn an overflow into a small error bound.
+    clean = tuple(jnp.where(jnp.isnan(x), jnp.inf, x) for x in arrays)
+    lowest = tuple(np.array(-np.inf, x.dtype) for x in arrays)
+
+    def larger(xs: tuple[Array, ...], ys: tuple[Array, ...]) -> tuple[Array, ...]:
+        return tuple(lax.select(x > y, x, y) for x, y in zip(xs, ys, strict=True))
+
+    return lax.reduce(clean, lowest, larger, tuple(range(arrays[0].ndim)))
+
+
+def peak(array: Array) -> Array:
+    """The largest entry. NaN counts as `inf`."""
+    return peaks(array)[0]
+
+
+def norm(array: Array) -> Array:
+    """The sup norm."""
+    return peak(jnp.abs(array))
+
+
+def roundoff(like: Array | np.ndarray) -> float:
+    """The largest relative error of one rounded operation in this array's precision."""
+    return float(np.finfo(like.dtype).eps) / 2
+
+
+def is_single(like: Array) -> bool:
+    """Whether this array is float32."""
+    return like.dtype == jnp.float32

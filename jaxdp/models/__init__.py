@@ -1,0 +1,1 @@
+"""How a model is stored, one kind a file, behind the interface in `base`."""

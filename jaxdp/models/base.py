@@ -1,0 +1,160 @@
+"""The interface between models and solvers."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxdp.core.checks import is_traced
+from jaxdp.core.reductions import top, total
+
+M = TypeVar("M")
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
+def model(cls: type[M]) -> type[M]:
+    """Make a class an immutable pytree. Its fields are leaves, unless marked with `STATIC`."""
+    frozen = dataclasses.dataclass(frozen=True, repr=False, eq=False)(cls)
+    return jax.tree_util.register_dataclass(frozen)
+
+
+STATIC = {"static": True}
+
+
+class MDP(abc.ABC):
+    """A finite Markov decision process without its discount: an immutable pytree.
+
+    Users need only `num_states`, `num_actions`, `start` and `terminal`. The rest is what solvers
+    ask of a model. Its tables are action-major, `[A, S]`.
+
+    A row of transitions holds only the ways to continue. The remainder, `ending`, is the chance
+    that the episode ends with this step. A terminal state pays 0 and surely ends.
+    """
+
+    # Each is a field or a property of the subclass.
+    start: Any
+    """`[S]`, the distribution of the first state."""
+    terminal: Any
+    """`[S]`, true for states worth exactly 0."""
+    rewards: Any
+    """`[A, S]`, expected rewards; `-inf` where an action is unavailable."""
+    ending: Any
+    """`[A, S]`, the chance of ending with this step."""
+    reward_error: Any
+    """A bound on the rounding in `rewards` that comes from gains and losses cancelling."""
+    valid: Any
+    """False if traced inputs failed the constructor's checks."""
+
+    @property
+    def num_states(self) -> int:
+        """S."""
+        return self.start.shape[-1]
+
+    @property
+    @abc.abstractmethod
+    def num_actions(self) -> int:
+        """A."""
+
+    @property
+    @abc.abstractmethod
+    def row_length(self) -> int:
+        """The most terms that one expectation adds up. Rounding grows with it."""
+
+    @abc.abstractmethod
+    def expect(self, value: Array) -> Array:
+        """`E[value(s')]` for every action: `[S] -> [A, S]`, linear in `value`."""
+
+    @abc.abstractmethod
+    def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
+        """`E[through(value(s') - value(s))]`: `[S] -> [A, S]`.
+
+        Subtracting first makes the rounding follow the differences between values, not their size.
+        """
+
+    @abc.abstractmethod
+    def successors_of(self, state: Array) -> tuple[Array, Array]:
+        """One state's next states and their probabilities, both `[A, K]`."""
+
+    @abc.abstractmethod
+    def largest(self, value: Array) -> Array:
+        """The largest value among each action's successors, `-inf` if none: `[S] -> [A, S]`."""
+
+    # What follows is derived. A model overrides a method only to be faster.
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The precision of the model, and so of every result."""
+        return self.start.dtype
+
+    @property
+    def available(self) -> Array:
+        """`[A, S]`, true where an action may be taken."""
+        return self.rewards > -jnp.inf
+
+    @property
+    def has_end(self) -> Array:
+        """Whether there is a terminal state or a transition marked done."""
+        return (self.ending > 0).any()
+
+    @property
+    def work(self) -> int:
+        """About how many multiply-adds one backup takes."""
+        return self.num_states * self.num_actions * self.row_length
+
+    def may_gain(self) -> bool:
+        """False only if it is known, while tracing, that no reward is positive."""
+        return is_traced(self.rewards) or bool((np.asarray(self.rewards) > 0).any())
+
+    def q(self, value: Array, gamma: Array) -> Array:
+        """`r(s, a) + gamma E[value(s')]`: `[S] -> [A, S]`."""
+        return self.rewards + gamma * self.expect(value)
+
+    def backup(self, value: Array, gamma: Array) -> Array:
+        """The Bellman backup, `max_a q`: `[S] -> [S]`."""
+        return top(self.q(value, gamma))
+
+    def drift_at(self, state: Array, value: Array) -> Array:
+        """`drift(value)[:, state]`, at the cost of one state."""
+        successors, probabilities = self.successors_of(state)
+        return total((probabilities * (value[successors] - value[state])).T)
+
+    def restrict(self, action: Array) -> "MDP | None":
+        """The one-action model that takes `action[s]` in state s, if it can be stored cheaply."""
+        return None
+
+    def __repr__(self) -> str:
+        name = type(self).__name__
+        if not hasattr(self.start, "shape"):
+            return f"{name}(...)"
+        batch = f", batch of {self.start.shape[:-1]}" if self.start.ndim > 1 else ""
+        return (
+            f"{name}({self.num_states:,} states, {self.num_actions:,} actions, "
+            f"up to {self.row_length:,} successors, {self.dtype}{batch})"
+        )
+
+
+@model
+class Table(MDP):
+    """The fields shared by models that store their expected rewards."""
+
+    start: Array
+    terminal: Array
+    rewards: Array
+    reward_error: Array
+    valid: Array
+    done: Array | None
+    """`[A, S]`, the chance of a transition marked done, if the model has any."""
+
+    @property
+    def num_actions(self) -> int:
+        return self.rewards.shape[-2]
+
+    @property
+    def ending(self) -> Array:
+        done = jnp.zeros_like(self.rewards) if self.done is None else self.done
+        return jnp.where(self.terminal[None], 1, done)

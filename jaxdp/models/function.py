@@ -1,0 +1,263 @@
+"""A model given as a function of state, action and random event."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxdp.core.checks import (
+    MAX_STATES,
+    Checks,
+    Input,
+    check_count,
+    check_size,
+    is_traced,
+    on_device,
+    precision,
+)
+from jaxdp.core.reductions import pick
+from jaxdp.models.base import MDP, STATIC, Table, model
+from jaxdp.models.sparse import Lists, SparseMDP, check_lists, gather
+
+BLOCK_ENTRIES = 2**17
+"""Transitions computed at a time."""
+TABLE_ENTRIES = 2**25
+"""Up to this many transitions are stored by default: 400 MB in float64."""
+
+Step = Callable[[Any, Array, Array, Array], tuple[Input, Input, Input]]
+
+
+class Rule(NamedTuple):
+    """The user's functions, and the spaces they act on."""
+
+    step: Step
+    feasible: Callable[[Any, Array, Array], Input] | None
+    terminal: Callable[[Any, Array], Input] | None
+    states: int | tuple[int, ...]
+    num_actions: int
+    num_events: int
+
+    @property
+    def num_states(self) -> int:
+        """S."""
+        return self.states if isinstance(self.states, int) else math.prod(self.states)
+
+    def state(self, number: Array) -> Array:
+        """The state with this number, as the user's functions see it."""
+        if isinstance(self.states, int):
+            return number
+        return jnp.stack(jnp.unravel_index(number, self.states))
+
+    def number(self, state: Array) -> Array:
+        """The number of a state, or -1 if there is no such state."""
+        sizes = np.asarray(self.states, np.int32)
+        whole = state.astype(jnp.int32)
+        exists = ((state >= 0) & (state < sizes) & (state == whole)).all()
+        strides = np.cumprod([1, *np.atleast_1d(sizes)[:0:-1]])[::-1].reshape(sizes.shape)
+        return jnp.where(exists, (whole * strides.astype(np.int32)).sum(), -1)
+
+    def outcome(self, params: Any, number: Array, action: Array, event: Array) -> tuple[Array, Array, Array]:
+        """The user's `(probability, next_state, reward)`, with their shapes checked."""
+        result = self.step(params, self.state(number), action, event)
+        if not isinstance(result, Sequence) or len(result) != 3:
+            raise ValueError("step must return (probability, next_state, reward)")
+        probability, next_state, reward = map(jnp.asarray, result)
+        wanted = ((), np.shape(self.states), ())
+        if (found := (probability.shape, next_state.shape, reward.shape)) != wanted:
+            raise ValueError(f"step must return (probability, next_state, reward) of shapes {wanted}, found {found}")
+        return probability, next_state, reward
+
+    def rows(self, params: Any, numbers: Array, actions: Array) -> tuple[Array, Array, Array]:
+        """Probabilities, successors and rewards `[n, A, E]` for states `[n]` and actions `[n, A]`."""
+
+        def one(number: Array, action: Array, event: Array) -> tuple[Array, Array, Array]:
+            probability, next_state, reward = self.outcome(params, number, action, event)
+            return probability, self.number(next_state), reward
+
+        events = jnp.arange(self.num_events, dtype=jnp.int32)
+        over_actions = jax.vmap(jax.vmap(one, (None, None, 0)), (None, 0, None))
+        return jax.vmap(over_actions, (0, 0, None))(numbers, actions, events)
+
+    def in_blocks(self, compute: Callable[[Array], Any], width: int) -> Any:
+        """`compute(numbers)` over all states, a block at a time, joined on its outputs' last axis."""
+        count = -(-self.num_states * width * self.num_events // BLOCK_ENTRIES)
+        size = -(-self.num_states // min(count, self.num_states))
+        if size == self.num_states:
+            return compute(jnp.arange(size, dtype=jnp.int32))
+
+        @jax.checkpoint  # A gradient recomputes each block, and so stores none.
+        def block(begin: Array) -> Any:
+            return compute(jnp.minimum(begin + jnp.arange(size, dtype=jnp.int32), self.num_states - 1))
+
+        def join(parts: Array) -> Array:
+            return jnp.moveaxis(parts, 0, -2).reshape(*parts.shape[1:-1], -1)[..., : self.num_states]
+
+        return jax.tree.map(join, lax.map(block, jnp.arange(0, self.num_states, size, dtype=jnp.int32)))
+
+
+@model
+class FunctionMDP(Table):
+    """See `function_mdp`. It stores expected rewards, and computes transitions as it needs them."""
+
+    params: Any
+    actions: Array | None
+    """`[1, S]`, each state's only action if the model follows a policy."""
+    rule: Rule = dataclasses.field(metadata=STATIC)
+
+    @property
+    def row_length(self) -> int:
+        return self.rule.num_events
+
+    def _rows(self, numbers: Array) -> tuple[Array, Array]:
+        """Successors and scaled probabilities, `[n, A, E]`."""
+        every = jnp.broadcast_to(jnp.arange(self.num_actions, dtype=jnp.int32), (len(numbers), self.num_actions))
+        actions = every if self.actions is None else self.actions[:, numbers].T
+        chances, successors, _ = self.rule.rows(self.params, numbers, actions)
+        used = (self.rewards[:, numbers] > -jnp.inf).T & ~self.terminal[numbers][:, None]
+        chances = jnp.where(used[..., None], chances.astype(self.dtype), 0)
+        mass = chances.sum(-1, keepdims=True)
+        return jnp.maximum(successors, 0), chances / jnp.where(mass > 0, mass, 1)
+
+    def _reduce(self, value: Array, over_events: Callable[[Array, Array, Array], Array]) -> Array:
+        def compute(numbers: Array) -> Array:
+            successors, chances = self._rows(numbers)
+            return over_events(chances, gather(value, successors), value[numbers][:, None, None]).T
+
+        return self.rule.in_blocks(compute, self.num_actions)
+
+    def expect(self, value: Array) -> Array:
+        return self._reduce(value, lambda p, there, _: (p * there).sum(-1))
+
+    def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
+        return self._reduce(value, lambda p, there, here: (p * through(there - here)).sum(-1))
+
+    def largest(self, value: Array) -> Array:
+        return self._reduce(value, lambda p, there, _: jnp.where(p > 0, there, -jnp.inf).max(-1))
+
+    def successors_of(self, state: Array) -> tuple[Array, Array]:
+        successors, chances = self._rows(state.astype(jnp.int32)[None])
+        return successors[0], chances[0]
+
+    def restrict(self, action: Array) -> MDP:
+        if self.actions is not None:
+            return self
+        return dataclasses.replace(self, actions=action[None], rewards=pick(self.rewards, action)[None])
+
+
+def _raw(rule: Rule, params: Any, numbers: Array, dtype: np.dtype) -> tuple[Array, ...]:
+    """The arguments of `check_lists` for these states."""
+    actions = jnp.broadcast_to(jnp.arange(rule.num_actions, dtype=jnp.int32), (len(numbers), rule.num_actions))
+    chances, successors, rewards = rule.rows(params, numbers, actions)
+    states = jax.vmap(rule.state)(numbers)
+    terminal, mask = jnp.zeros(len(numbers), bool), jnp.ones(actions.shape, bool)
+    if rule.terminal is not None:
+        terminal = jax.vmap(functools.partial(rule.terminal, params))(states).astype(bool)
+    if rule.feasible is not None:
+        mask = jax.vmap(jax.vmap(functools.partial(rule.feasible, params), (None, 0)))(states, actions).astype(bool)
+    if (terminal.shape, mask.shape) != (actions.shape[:1], actions.shape):
+        raise ValueError("terminal and feasible must each return one boolean")
+    # An impossible event may well compute nonsense, such as the logarithm of a negative stock.
+    rewards = jnp.where((chances == 0) & ~jnp.isfinite(rewards), 0, rewards)
+    return successors, chances.astype(dtype), rewards.astype(dtype), terminal, mask
+
+
+@functools.partial(jax.jit, static_argnames=("rule", "dtype", "tabulate"))
+def _survey(rule: Rule, params: Any, dtype: np.dtype, tabulate: bool) -> tuple[Lists, Array, Array]:
+    """Every state's checked lists, whether it is terminal, and whether its block passed."""
+
+    def compute(numbers: Array) -> tuple[Lists, Array, Array]:
+        checks = Checks()
+        successors, chances, rewards, terminal, mask = _raw(rule, params, numbers, dtype)
+        lists = check_lists(checks, successors, chances, rewards, None, terminal, mask, rule.num_states)
+        lists = lists._replace(reward_error=jnp.broadcast_to(lists.reward_error, numbers.shape))
+        if not tabulate:
+            lists = lists._replace(successors=None, probabilities=None)
+        return lists, terminal, jnp.broadcast_to(checks.valid, numbers.shape)
+
+    lists, terminal, passed = rule.in_blocks(compute, rule.num_actions)
+    return lists._replace(reward_error=lists.reward_error.max()), terminal, passed
+
+
+def _explain(rule: Rule, params: Any, dtype: np.dtype, begin: int) -> None:
+    """Raise the fault in the block that begins with this state."""
+    size = 1 + BLOCK_ENTRIES // (rule.num_actions * rule.num_events)
+    numbers = jnp.arange(begin, min(begin + size, rule.num_states), dtype=jnp.int32)
+    successors, chances, rewards, terminal, mask = map(np.asarray, _raw(rule, params, numbers, dtype))
+    try:
+        check_lists(Checks(), np.maximum(successors, 0), chances, rewards, None, terminal, mask, rule.num_states, begin)
+    except ValueError as error:
+        text = str(error).replace("action_mask", "feasible")
+        raise ValueError(f"step is invalid: {text}") from None
+    is_used = (mask & ~terminal[:, None])[..., None] & ~((rewards == -np.inf) & (chances > 0)).any(-1, keepdims=True)
+    for s, a, e in np.argwhere((successors < 0) & (chances > 0) & is_used)[:1]:
+        found = rule.outcome(params, numbers[s], jnp.int32(a), jnp.int32(e))[1]
+        vector = "" if isinstance(rule.states, int) else f" = {rule.state(numbers[s])}"
+        raise ValueError(
+            f"step returns next_state {found} at state {begin + s}{vector}, action {a}, event {e}, "
+            f"which is outside states={rule.states}"
+        )
+
+
+def function_mdp(
+    step: Step,
+    params: Any = None,
+    *,
+    states: int | Sequence[int],
+    num_actions: int,
+    num_events: int,
+    feasible: Callable[[Any, Array, Array], Input] | None = None,
+    terminal: Callable[[Any, Array], Input] | None = None,
+    start: Input = None,
+    tabulate: bool | None = None,
+    max_states: int = MAX_STATES,
+) -> MDP:
+    """A model from a JAX function, the way inventory and queueing problems are written.
+
+    Args:
+        step: `step(params, state, action, event) -> (probability, next_state, reward)` for one
+            transition. The next state of an event with probability 0 is ignored.
+        params: a pytree of numbers. Put here whatever is swept or differentiated.
+        states: a count, or a shape: then a state is an integer vector, numbered in C order.
+        num_actions: actions run from 0.
+        num_events: events run from 0.
+        feasible: `feasible(params, state, action)`, whether an action is available.
+        terminal: `terminal(params, state)`, whether a state is worth exactly 0.
+        start: a distribution `[S]` or one state's number; by default state 0.
+        tabulate: whether to store all transitions, which is faster. By default they are stored if
+            there are at most 2^25. Otherwise each sweep computes them again, a block at a time.
+        max_states: larger models are refused.
+
+    >>> def walk(heads, state, action, event):
+    ...     chance = jnp.where(event == 1, heads, 1 - heads)
+    ...     return chance, jnp.clip(state + 2 * event - 1, 0, 9), state == 9
+    >>> jaxdp.function_mdp(walk, 0.6, states=10, num_actions=1, num_events=2)
+    SparseMDP(10 states, 1 actions, up to 2 successors, float64)
+    """
+    space = check_count("states", states) if np.ndim(states) == 0 else tuple(check_count("states", n) for n in states)  # type: ignore[union-attr]
+    rule = Rule(step, feasible, terminal, space, check_count("num_actions", num_actions), check_count("num_events", num_events))
+    check_size(rule.num_states, max_states)
+    if tabulate is None:
+        tabulate = rule.num_states * rule.num_actions * rule.num_events <= TABLE_ENTRIES
+    zero = np.int32(0)
+    chance, _, reward = jax.eval_shape(rule.outcome, params, zero, zero, zero)
+    dtype = precision(params, otherwise=precision(chance, reward))
+
+    checks = Checks()
+    start = checks.start(start, rule.num_states, dtype)
+    lists, is_terminal, passed = _survey(rule, params, dtype, tabulate)
+    if is_traced(passed):
+        checks.require(passed, str)
+    elif not (passed := np.asarray(passed)).all():
+        _explain(rule, params, dtype, int(passed.argmin()))
+        raise ValueError(f"step gives invalid transitions at or after state {passed.argmin()}")
+    shared = {"start": start, "terminal": is_terminal, "valid": checks.valid}
+    if tabulate:
+        return on_device(SparseMDP(**shared, **lists._asdict()))
+    table = {"rewards": lists.rewards, "reward_error": lists.reward_error, "done": None}
+    return on_device(FunctionMDP(**shared, **table, params=params, actions=None, rule=rule))

@@ -1,0 +1,122 @@
+"""A gridworld that stores no transitions: a move is a shift of the value vector."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxdp.core.checks import is_traced
+from jaxdp.core.reductions import peaks, roundoff
+from jaxdp.models.base import MDP, STATIC, model
+from jaxdp.models.rows import mean_reward
+
+MOVES = ((-1, 0), (1, 0), (0, -1), (0, 1))
+"""The change in (row, column) for up, down, left and right."""
+WAYS = ((0, 2, 3), (1, 2, 3), (2, 0, 1), (3, 0, 1))
+"""For each action, the move that it means and the two to its sides."""
+
+
+def _by_action(up: Array, down: Array, left: Array, right: Array) -> Array:
+    """`jnp.stack`, written as a choice so that XLA fuses it with what follows and stores nothing."""
+    action = lax.broadcasted_iota(jnp.int32, (4, *up.shape), 0)
+    vertical = jnp.where(action == 0, up[None], down[None])
+    return jnp.where(action < 2, vertical, jnp.where(action == 2, left[None], right[None]))
+
+
+@model
+class GridMDP(MDP):
+    """See `jaxdp.envs.gridworld`."""
+
+    start: Array
+    terminal: Array
+    """`[S]`, true for exits and also for walls, which are worth 0."""
+    walls: Array
+    can_move: Array
+    """`[4, S]`, false where an edge or a wall is in the way."""
+    cell_rewards: Array
+    slip: Array
+    valid: Array
+    rows: int = dataclasses.field(metadata=STATIC)
+    cols: int = dataclasses.field(metadata=STATIC)
+
+    @property
+    def num_actions(self) -> int:
+        return 4
+
+    @property
+    def row_length(self) -> int:
+        return 3
+
+    def _landings(self, value: Array) -> list[Array]:
+        """The value of the cell in which each of the four moves ends."""
+        padded = jnp.pad(value, self.cols)
+        begins = (self.cols + down * self.cols + right for down, right in MOVES)
+        return [
+            jnp.where(free, padded[begin : begin + self.num_states], value)
+            for free, begin in zip(self.can_move, begins, strict=True)
+        ]
+
+    def _slipped(self, landings: Sequence[Array]) -> Array:
+        """The mean over where each action really goes: as meant, or to either side."""
+        up, down, left, right = landings
+        ahead = _by_action(up, down, left, right)
+        aside = _by_action(left + right, left + right, up + down, up + down)
+        return jnp.where(self.terminal[None], 0, (1 - self.slip) * ahead + self.slip / 2 * aside)
+
+    def expect(self, value: Array) -> Array:
+        return self._slipped(self._landings(value))
+
+    def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
+        return self._slipped([through(x - value) for x in self._landings(value)])
+
+    def successors_of(self, state: Array) -> tuple[Array, Array]:
+        strides = np.array([down * self.cols + right for down, right in MOVES], np.int32)
+        landings = jnp.where(self.can_move[:, state], state + strides, state)
+        chances = jnp.stack([1 - self.slip, self.slip / 2, self.slip / 2])
+        chances = jnp.where(self.terminal[state], 0, jnp.broadcast_to(chances, (4, 3)))
+        return landings[np.array(WAYS)], chances
+
+    def largest(self, value: Array) -> Array:
+        up, down, left, right = self._landings(value)
+        across, along = jnp.maximum(left, right), jnp.maximum(up, down)
+        ahead = jnp.where(self.slip < 1, _by_action(up, down, left, right), -jnp.inf)
+        aside = jnp.where(self.slip > 0, _by_action(across, across, along, along), -jnp.inf)
+        return jnp.where(self.terminal[None], -jnp.inf, jnp.maximum(ahead, aside))
+
+    def q(self, value: Array, gamma: Array) -> Array:
+        return self.expect(self.cell_rewards + gamma * value)
+
+    def backup(self, value: Array, gamma: Array) -> Array:
+        up, down, left, right = self._landings(self.cell_rewards + gamma * value)
+        ahead, aside = 1 - self.slip, self.slip / 2
+        vertical = ahead * jnp.maximum(up, down) + aside * (left + right)
+        horizontal = ahead * jnp.maximum(left, right) + aside * (up + down)
+        return jnp.where(self.terminal, 0, jnp.maximum(vertical, horizontal))
+
+    @property
+    def rewards(self) -> Array:
+        mean, size = self.expect(self.cell_rewards), self.expect(abs(self.cell_rewards))
+        return mean_reward(mean, size, self.row_length)[0]
+
+    @property
+    def reward_error(self) -> Array:
+        # No more can cancel than the smaller of the largest gain and the largest loss.
+        gain, loss = peaks(self.cell_rewards, -self.cell_rewards)
+        return 32 * roundoff(gain) * jnp.maximum(jnp.minimum(gain, loss), 0)
+
+    @property
+    def available(self) -> Array:
+        return np.broadcast_to(True, (4, self.num_states))  # type: ignore[return-value]
+
+    @property
+    def ending(self) -> Array:
+        return jnp.broadcast_to(self.terminal.astype(self.dtype), (4, self.num_states))
+
+    @property
+    def has_end(self) -> Array:
+        return (self.terminal & ~self.walls).any()
+
+    def may_gain(self) -> bool:
+        return is_traced(self.cell_rewards) or bool((np.asarray(self.cell_rewards) > 0).any())

@@ -1,0 +1,103 @@
+"""Models from Gymnasium's transition tables. Gymnasium itself is never imported."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxdp.core.checks import MAX_STATES, Input, check_size
+from jaxdp.models.base import MDP
+from jaxdp.models.transitions import Transitions, build
+
+_NEUTRAL_WRAPPERS = {
+    "TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "RecordVideo",
+    "RenderCollection", "HumanRendering", "Autoreset",
+}  # fmt: skip
+"""Wrappers with their own `step` that leave rewards and transitions alone."""
+
+
+def from_gymnasium(env_or_table: Any, *, start: Input = None, max_states: int = MAX_STATES) -> MDP:
+    """A model from an environment, or from its table `P`.
+
+    `P[s][a]` is a list of `(probability, next_state, reward, done)`, and `P` may be made of dicts or
+    lists. A time limit is not part of the model: use `backward_induction` for one. States keep the
+    numbers of the unwrapped environment. An environment is refused if it has no table, or if the
+    table does not describe it, as under a wrapper that changes rewards or actions.
+
+    Args:
+        env_or_table: the environment, wrapped or not, or its table.
+        start: by default the environment's `initial_state_distrib`, or else state 0.
+        max_states: larger models are refused.
+
+    >>> import gymnasium
+    >>> lake = jaxdp.from_gymnasium(gymnasium.make("FrozenLake-v1"))
+    >>> round(float(lake.start @ jaxdp.solve(lake, 0.99).value), 6)
+    0.542026
+    """
+    table = env_or_table
+    if not isinstance(table, Mapping | Sequence):
+        env = _described_by_table(env_or_table)
+        table = env.P
+        if start is None:
+            start = getattr(env, "initial_state_distrib", None)
+    if isinstance(table, str):
+        raise ValueError(f"env_or_table is a string; pass gymnasium.make({table!r})")
+    check_size(len(table), max_states)
+    rows = [
+        _entry(state, action, outcome)
+        for state, actions in _items(table, "P")
+        for action, outcomes in _items(actions, f"P[{state}]")
+        for _, outcome in _items(outcomes, f"P[{state}][{action}]")
+    ]
+    if not rows:
+        raise ValueError("env_or_table holds no transitions")
+    state, action, probability, next_state, reward, done = map(np.asarray, zip(*rows, strict=True))
+    if state.dtype.kind not in "iu" or action.dtype.kind not in "iu":
+        raise ValueError("env_or_table must number its states and actions from 0")
+    num_states = max(table) + 1 if isinstance(table, Mapping) else len(table)
+    entries = Transitions(state, action, next_state, probability.astype(float), reward.astype(float), done)
+    return build(entries, num_states, None, start, max_states)
+
+
+def _items(container: Any, name: str) -> Iterable[tuple[Any, Any]]:
+    if isinstance(container, Mapping):
+        return container.items()
+    if not isinstance(container, Iterable):
+        raise ValueError(f"{name} must be a dict or a list, found {container!r}")
+    return enumerate(container)
+
+
+def _entry(state: int, action: int, outcome: Any) -> tuple[Any, ...]:
+    if not isinstance(outcome, Sequence | np.ndarray) or len(outcome) != 4:
+        raise ValueError(
+            f"P[{state}][{action}] must list (probability, next_state, reward, done), found {outcome!r}"
+        )
+    return (state, action, *outcome)
+
+
+def _described_by_table(env: Any) -> Any:
+    """The unwrapped environment, if its table is the whole truth."""
+    core = getattr(env, "unwrapped", env)
+    name = getattr(getattr(core, "spec", None), "id", type(core).__name__)
+    if not isinstance(getattr(core, "P", None), Mapping | Sequence):
+        raise ValueError(f"{name} has no transition table (env.unwrapped.P); write it as a function_mdp")
+    if getattr(core, "fickle_passenger", False):
+        raise ValueError(
+            f"{name} with fickle_passenger=True changes the destination in step(), which its table "
+            "does not describe"
+        )
+    while env is not core:
+        if _alters_steps(env):
+            raise ValueError(
+                f"the wrapper {type(env).__name__} may change rewards or actions, which the table of "
+                f"{name} does not describe; pass env.unwrapped to solve the environment without it"
+            )
+        env = env.env
+    return core
+
+
+def _alters_steps(wrapper: Any) -> bool:
+    """Whether the `step` that a wrapper runs might do more than pass on or relabel observations."""
+    owner = next(cls for cls in type(wrapper).__mro__ if "step" in vars(cls))
+    is_builtin = owner.__module__.partition(".")[0] in ("gymnasium", "gym")
+    return not (is_builtin and owner.__name__ in {*_NEUTRAL_WRAPPERS, "Wrapper", "ObservationWrapper"})

@@ -1,0 +1,109 @@
+"""Plain NumPy solvers, to read and to check against. They share no code with the rest of jaxdp.
+
+All take dense `transitions[S, A, S]` and expected `rewards[S, A]`, with `-inf` for an unavailable
+action. A row sums to less than 1 by its chance of ending, so a terminal state's rows are all 0 and
+pay 0. Nothing is checked, and at gamma 1 every policy that they meet must end.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Actions = NDArray[np.intp]
+
+
+def q_values(transitions: Floats, rewards: Floats, value: Floats, gamma: float) -> Floats:
+    """`Q[s, a] = r[s, a] + gamma sum_t P[s, a, t] V[t]`."""
+    return rewards + gamma * transitions @ value
+
+
+def _best(q: Floats, transitions: Floats, temperature: float | None) -> Floats:
+    highest = q.max(axis=1)
+    if temperature is None:
+        return highest
+    is_terminal = ~transitions.any(axis=(1, 2)) & (highest == 0)
+    bonus = temperature * np.log(np.exp((q - highest[:, None]) / temperature).sum(axis=1))
+    return np.where(is_terminal, 0, highest + bonus)
+
+
+def greedy(q: Floats, margin: float = 1e-10) -> Actions:
+    """The first action within `margin` of the best."""
+    return np.argmax(q >= q.max(axis=1, keepdims=True) - margin, axis=1)
+
+
+def evaluate_policy(transitions: Floats, rewards: Floats, policy: NDArray, gamma: float) -> Floats:
+    """Solve `V = r + gamma P V` for actions `[S]` or probabilities `[S, A]`."""
+    weights = np.eye(rewards.shape[1])[policy] if policy.ndim == 1 else policy
+    moves = np.einsum("sa,sat->st", weights, transitions)
+    paid = (weights * np.where(weights > 0, rewards, 0)).sum(axis=1)
+    return np.linalg.solve(np.eye(len(paid)) - gamma * moves, paid)
+
+
+def value_iteration(
+    transitions: Floats,
+    rewards: Floats,
+    gamma: float,
+    *,
+    temperature: float | None = None,
+    change: float = 1e-14,
+) -> tuple[Floats, Actions]:
+    """Back up from zero until no value moves by more than `change` times the largest."""
+    value = np.zeros(len(rewards))
+    while True:
+        q = q_values(transitions, rewards, value, gamma)
+        value, old = _best(q, transitions, temperature), value
+        if not np.abs(value - old).max() > change * np.abs(value).max():
+            return value, greedy(q)
+
+
+def policy_iteration(
+    transitions: Floats, rewards: Floats, gamma: float, policy: NDArray | None = None
+) -> tuple[Floats, Actions]:
+    """Evaluate and improve until no value rises. The first policy takes any available action."""
+    if policy is None:
+        policy = np.isfinite(rewards) / np.isfinite(rewards).sum(axis=1, keepdims=True)
+    while True:
+        value = evaluate_policy(transitions, rewards, policy, gamma)
+        q, margin = q_values(transitions, rewards, value, gamma), 1e-13 * np.abs(value).max()
+        policy = greedy(q, margin)
+        if (q.max(axis=1) - value).max() <= 2 * margin:
+            return value, policy
+
+
+def backward_induction(
+    transitions: Floats,
+    rewards: Floats,
+    horizon: int,
+    gamma: float = 1.0,
+    *,
+    temperature: float | None = None,
+) -> Floats:
+    """The values `[horizon + 1, S]` with that many decisions to go at index 0, and none at the last."""
+    values = np.zeros((horizon + 1, len(rewards)))
+    for t in reversed(range(horizon)):
+        q = q_values(transitions, rewards, values[t + 1], gamma)
+        values[t] = _best(q, transitions, temperature)
+    return values
+
+
+def gridworld(
+    rows: int,
+    cols: int,
+    slip: float = 0.0,
+    walls: NDArray | None = None,
+    terminal: NDArray | None = None,
+    rewards: float | NDArray = -1.0,
+) -> tuple[Floats, Floats]:
+    """The transitions and rewards of `jaxdp.envs.gridworld`, cell by cell."""
+    cells = np.arange(rows * cols).reshape(rows, cols)
+    walls = np.zeros_like(cells, bool) if walls is None else np.asarray(walls, bool)
+    terminal = cells == cells.size - 1 if terminal is None else np.asarray(terminal, bool)
+    transitions = np.zeros((cells.size, 4, cells.size))
+    for row, col in np.argwhere(~walls & ~terminal):
+        for action, (down, right) in enumerate([(-1, 0), (1, 0), (0, -1), (0, 1)]):
+            ways = [(down, right, 1 - slip), (right, down, slip / 2), (-right, -down, slip / 2)]
+            for dr, dc, chance in ways:
+                r, c = row + dr, col + dc
+                is_free = 0 <= r < rows and 0 <= c < cols and not walls[r, c]
+                transitions[cells[row, col], action, cells[r, c] if is_free else cells[row, col]] += chance
+    return transitions, transitions @ np.where(walls, 0, rewards).ravel()

@@ -1,0 +1,94 @@
+"""Drawing experience from a model, to test a learner against the exact answer."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdp.core.checks import Input, check_count
+from jaxdp.models.base import MDP
+from jaxdp.solvers.arguments import check_model, check_policy
+
+
+class Step(NamedTuple):
+    """One transition, or with a leading axis of time, a trajectory."""
+
+    state: Array
+    action: Array
+    reward: Array
+    """The expected reward of this state and action, which is all that a model keeps."""
+    next_state: Array
+    """The same as `state` after a transition marked done."""
+    done: Array
+    """Whether the episode is over after this step."""
+    live: Array
+    """False for the padding after an episode's end, whose reward is 0."""
+
+
+def sample_step(mdp: MDP, state: Input, action: Input, key: Array) -> Step:
+    """Draw one transition. With a bad traced state or action, the reward is NaN.
+
+    >>> step = jaxdp.sample_step(jaxdp.envs.gridworld(4, 4), 14, 3, jax.random.key(0))
+    >>> int(step.next_state), float(step.reward), bool(step.done)
+    (15, -1.0, True)
+    """
+    checks = check_model(mdp)
+
+    def index(name: str, x: Input, count: int) -> Input:
+        rule = f"from 0 to {count - 1}"
+        return checks.scalar(name, x, jnp.int32, lambda n: (n >= 0) & (n < count) & (n % 1 == 0), rule)
+
+    state, action = index("state", state, mdp.num_states), index("action", action, mdp.num_actions)
+    return _step(mdp, state, action, key, checks.valid)
+
+
+@jax.jit
+def _step(mdp: MDP, state: Array, action: Array, key: Array, valid: Array) -> Step:
+    successors, chances = (table[action] for table in mdp.successors_of(state))
+    drawn = _draw(key, jnp.append(chances, mdp.ending[action, state]))
+    next_state = jnp.append(successors, state)[drawn].astype(jnp.int32)
+    done = (drawn == len(chances)) | mdp.terminal[next_state]
+    reward = jnp.where(valid & mdp.valid, mdp.rewards[action, state], jnp.nan)
+    return Step(state, action, reward, next_state, done, ~mdp.terminal[state])
+
+
+def _draw(key: Array, chances: Array) -> Array:
+    return jax.random.choice(key, len(chances), p=lax.stop_gradient(chances)).astype(jnp.int32)
+
+
+def sample_trajectory(mdp: MDP, policy: Input, key: Array, steps: int, *, start: Input = None) -> Step:
+    """Follow a policy for one episode, cut or padded to `steps`. `vmap` over keys for many.
+
+    Args:
+        mdp: the model.
+        policy: in any form that `evaluate_policy` takes.
+        key: a PRNG key.
+        steps: the length of the result.
+        start: a distribution `[S]` or one state; by default the model's.
+
+    >>> grid = jaxdp.envs.gridworld(2, 2)
+    >>> path = jaxdp.sample_trajectory(grid, [1, 1, 3, 0], jax.random.key(0), 3)
+    >>> path.state.tolist(), path.reward.tolist()
+    ([0, 2, 3], [-1.0, -1.0, 0.0])
+    """
+    checks = check_model(mdp)
+    policy = check_policy(checks, "policy", policy, mdp)
+    start = mdp.start if start is None else checks.start(start, mdp.num_states, mdp.dtype)
+    return _trajectory(mdp, policy, key, start, checks.valid, check_count("steps", steps, least=0))
+
+
+@functools.partial(jax.jit, static_argnames="steps")
+def _trajectory(mdp: MDP, policy: Array, key: Array, start: Array, valid: Array, steps: int) -> Step:
+    def advance(carry: tuple[Array, Array], key: Array) -> tuple[tuple[Array, Array], Step]:
+        state, over = carry
+        choose, move = jax.random.split(key)
+        action = policy[state] if policy.ndim == 1 else _draw(choose, policy[:, state])
+        step = _step(mdp, state, action, move, valid)
+        padding = Step(state, action, jnp.zeros_like(step.reward), state, over, ~over)
+        step = jax.tree.map(lambda a, b: jnp.where(over, a, b), padding, step)
+        return (step.next_state, step.done), step
+
+    first, rest = jax.random.split(key)
+    return lax.scan(advance, (_draw(first, start), jnp.bool_(False)), jax.random.split(rest, steps))[1]

@@ -1,0 +1,178 @@
+"""Checking the arguments that solvers share, and reporting the outcome of a concrete call."""
+
+import inspect
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdp.core.checks import (
+    Checks,
+    Input,
+    as_array,
+    check_count,
+    check_shape,
+    is_traced,
+    namespace,
+    sum_tolerance,
+)
+from jaxdp.core.solution import ConvergenceWarning, Solution, Status
+from jaxdp.models.base import MDP
+
+
+def check_model(mdp: Any) -> Checks:
+    """Begin the checks of a call on this model."""
+    if not isinstance(mdp, MDP):
+        hint = "its .mdp" if hasattr(mdp, "mdp") else "a model such as jaxdp.dense_mdp(...)"
+        raise ValueError(f"mdp must be a jaxdp model, found {type(mdp).__name__}; pass {hint}")
+    if mdp.start.ndim != 1:
+        raise ValueError(f"mdp is a batch of {mdp.start.shape[:-1]} models; solve it under jax.vmap")
+    return Checks()
+
+
+def check_values(checks: Checks, name: str, values: Input, mdp: MDP, *, finite: bool = False) -> Input:
+    """A value for each state, `[S]`. `-inf` is allowed unless it must be `finite`."""
+    values = as_array(name, values, mdp.dtype)
+    check_shape(name, values, {"[S]": (mdp.num_states,)})
+    checks.require(
+        (abs(values) if finite else values) < np.inf,
+        lambda s: f"{name} must be finite, found {values[s]} at state {s}",
+    )
+    return values
+
+
+def check_init(checks: Checks, init: Input | Solution, mdp: MDP) -> Input:
+    """A finite first guess. An earlier solution that failed gives a cold start."""
+    if isinstance(init, Solution):
+        check_shape("init.value", init.value, {"[S]": (mdp.num_states,)})
+        return init.value
+    return None if init is None else check_values(checks, "init", init, mdp)
+
+
+def check_limit(checks: Checks, name: str, count: Input, least: int) -> Input:
+    """A whole number of iterations, which may be traced."""
+    if not is_traced(count):
+        number = count.item() if getattr(count, "shape", None) == () else count
+        return np.int32(min(check_count(name, number, least), 2**30))
+    whole = checks.scalar(name, count, count.dtype, lambda n: (n >= least) & (n % 1 == 0), "whole")
+    return jnp.minimum(whole, 2**30).astype(jnp.int32)
+
+
+def _check_tol(checks: Checks, tol: Input, dtype: np.dtype) -> Input:
+    """`tol` in the model's precision, rounded down so that `converged` keeps its promise."""
+    if is_traced(tol):
+        return checks.positive("tol", tol, dtype)
+    given = checks.positive("tol", tol, np.float64)
+    rounded = np.minimum(given, np.finfo(dtype).max).astype(dtype)
+    return np.nextafter(rounded, dtype.type(0)) if rounded > given else rounded
+
+
+def check_stop(checks: Checks, tol: Input, max_iterations: Input, dtype: np.dtype) -> tuple[Input, Input]:
+    """The caller's tolerance and iteration limit, each of which may be None."""
+    return (
+        None if tol is None else _check_tol(checks, tol, dtype),
+        None if max_iterations is None else check_limit(checks, "max_iterations", max_iterations, 0),
+    )
+
+
+def check_policy(checks: Checks, name: str, policy: Input, mdp: MDP) -> Input:
+    """A policy as actions `[S]` or probabilities `[A, S]`. Terminal states may hold anything."""
+    terminal, available = _choices(mdp)
+    if isinstance(policy, Mapping):
+        policy = _from_dict(name, policy, terminal, mdp)
+    policy = as_array(name, policy)
+    size = num_states, num_actions = mdp.num_states, mdp.num_actions
+    check_shape(name, policy, {"[S]": (num_states,), "[S, A]": size})
+    xp = namespace(policy, terminal, available)
+    spare = xp.argmax(available, axis=0)
+
+    if policy.ndim == 1:
+        exists = (policy >= 0) & (policy < num_actions) & (policy == xp.round(policy))
+        checks.require(
+            exists | terminal,
+            lambda s: (
+                f"{name} must hold actions from 0 to {num_actions - 1}, found {policy[s]} at state {s}"
+            ),
+        )
+        action = xp.where(exists & ~terminal, policy, spare).astype(np.int32)
+        checks.require(
+            xp.take_along_axis(available, action[None], axis=0)[0],
+            lambda s: f"{name} takes action {action[s]} at state {s}, where it is unavailable",
+        )
+        return action
+
+    is_spare = np.arange(num_actions)[None] == spare[:, None]
+    chance = xp.where(terminal[:, None], is_spare, policy).astype(mdp.dtype)
+    checks.require(
+        (chance >= 0) & (available.T | (chance == 0)),
+        lambda s, a: (
+            f"{name} gives probability {chance[s, a]} to action {a} at state {s}"
+            + ("" if available[a, s] else ", where it is unavailable")
+        ),
+    )
+    mass = chance.sum(-1)
+    checks.require(
+        abs(mass - 1) <= sum_tolerance(num_actions),
+        lambda s: f"{name} at state {s} sums to {mass[s]:.7g}, not 1",
+    )
+    chance = xp.where(available.T, chance, 0)
+    return (chance / chance.sum(-1, keepdims=True)).T
+
+
+def _choices(mdp: MDP) -> tuple[Input, Input]:
+    """The model's `terminal` and `available`, in NumPy wherever they are concrete."""
+    with jax.ensure_compile_time_eval():
+        return as_array("terminal", mdp.terminal), as_array("available", mdp.available)
+
+
+def _from_dict(name: str, policy: Mapping[Any, Any], terminal: Input, mdp: MDP) -> Input:
+    num_states, num_actions = mdp.num_states, mdp.num_actions
+
+    def index(key: Any, kind: str, count: int, where: str = "") -> int:
+        if not isinstance(key, int | np.integer) or not 0 <= key < count:
+            raise ValueError(f"{name} names {kind} {key!r}{where}; {kind}s run from 0 to {count - 1}")
+        return int(key)
+
+    given = {index(state, "state", num_states): choice for state, choice in policy.items()}
+    if not is_traced(terminal):
+        for state in np.flatnonzero(~terminal):
+            if state not in given:
+                raise ValueError(f"{name} has no entry for state {state}, which is not terminal")
+    if not any(isinstance(choice, Mapping) for choice in given.values()):
+        return [given.get(state, -1) for state in range(num_states)]
+    rows: list[list[Any]] = [[0.0] * num_actions for _ in range(num_states)]
+    for state, choice in given.items():
+        for action, chance in (choice if isinstance(choice, Mapping) else {int(choice): 1.0}).items():
+            rows[state][index(action, "action", num_actions, f" at state {state}")] = chance
+    return rows
+
+
+def report(solution: Solution, mdp: MDP, *, limited: bool = False) -> Solution:
+    """Raise or warn about a concrete failure. Reaching the caller's own limit is not one."""
+    if is_traced(solution.status):
+        return solution
+    status = Status(int(solution.status))
+    if status == Status.INVALID_INPUT:
+        if not mdp.valid:
+            raise ValueError("mdp was built from invalid traced input; build it outside jit to see why")
+        raise ValueError(
+            "gamma is 1, but the model has no end: no terminal state, no transition marked done, and "
+            "no states that can keep reward 0 forever. Use gamma below 1, backward_induction or "
+            "average_reward"
+        )
+    if status != Status.CONVERGED and not (limited and status == Status.MAX_ITERATIONS):
+        text = f"{status.name} with error_bound {float(solution.error_bound):.3g}. {status.message}"
+        warnings.warn(text, ConvergenceWarning, stacklevel=_caller_level())
+    return solution
+
+
+def _caller_level() -> int:
+    """The `stacklevel` of the first frame outside this package."""
+    package, frame, level = str(Path(__file__).parents[1]), inspect.currentframe(), 0
+    while frame is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    return level

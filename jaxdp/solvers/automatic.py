@@ -1,0 +1,1 @@
+from jaxdp.solvers.policy_iteration import policy_iteration as solve

@@ -1,0 +1,1 @@
+"""Running one function over many settings: in chunks, on all cores, devices and processes."""

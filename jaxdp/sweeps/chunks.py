@@ -1,0 +1,44 @@
+"""How many settings to run side by side."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.extend
+
+CACHE_BYTES = 2**17
+"""On a CPU, the loop state of one chunk. With its temporaries it stays in a core's own cache."""
+CPU_MEMORY_BYTES = 2**27
+"""On a CPU, the largest array of one chunk."""
+MOST_CPU_LANES = 256
+"""Beyond this a chunk is no faster, and a slow setting holds up more neighbours."""
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from _equations(inner)
+
+
+def _bytes(variable: Any) -> int:
+    aval = variable.aval
+    return math.prod(getattr(aval, "shape", ())) * getattr(getattr(aval, "dtype", None), "itemsize", 8)
+
+
+def chunk_size_for(jaxpr: Any, device: Any) -> int:
+    """The lanes of one `vmap`, from the arrays that one setting makes.
+
+    All lanes of a chunk run until its slowest ends. A CPU wants few, which fit its cache. An
+    accelerator wants as many as fit its memory.
+    """
+    equations = list(_equations(jaxpr))
+    largest = max((_bytes(v) for e in equations for v in e.outvars), default=8)
+    if device.platform != "cpu":
+        memory = (device.memory_stats() or {}).get("bytes_limit", 2**33)
+        return max(1, min(memory // 64, 2**28) // max(largest, 8))
+    loops = [e for e in equations if e.primitive.name in ("while", "scan")]
+    carried = max((_bytes(v) for e in loops for v in e.outvars), default=8)
+    lanes = min(MOST_CPU_LANES, CACHE_BYTES // max(carried, 8), CPU_MEMORY_BYTES // max(largest, 8))
+    return 1 << max(lanes, 1).bit_length() - 1
