@@ -13,7 +13,7 @@ from jaxdp.models.gymnasium import from_gymnasium
 from jaxdp.models.sparse import sparse_mdp
 from jaxdp.models.transitions import from_scipy, from_transitions
 from jaxdp.sampling import Step, sample_step, sample_trajectory
-from jaxdp.solvers.automatic import solve
+from jaxdp.solvers.automatic import choose_method, solve
 from jaxdp.solvers.average_reward import average_reward
 from jaxdp.solvers.backward_induction import backward_induction
 from jaxdp.solvers.driver import Options

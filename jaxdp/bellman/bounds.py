@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp.core.reductions import is_single, peaks, roundoff, top
+from jaxdp.core.reductions import is_single, peaks, roundoff
 from jaxdp.models.base import MDP
 
 
@@ -66,11 +66,8 @@ class Bounds(NamedTuple):
     @classmethod
     def of(cls, mdp: MDP, gamma: Array) -> "Bounds":
         """Read the constants off a model."""
-        rewards = mdp.rewards
-        highest, size = peaks(
-            jnp.where(mdp.terminal, -jnp.inf, top(rewards)),
-            top(jnp.where(mdp.available, abs(rewards), 0)),
-        )
+        least, most = mdp.reward_range()
+        highest, size = peaks(jnp.where(mdp.terminal, -jnp.inf, most), jnp.maximum(-least, most))
         relative = (2 * mdp.row_length + 8) * roundoff(gamma)
         cost = -highest * (1 - relative) - mdp.reward_error
         return cls(gamma, mdp.has_end, size, cost, relative, mdp.reward_error)

@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from jaxdp import linear
 from jaxdp.bellman.bounds import Bounds
-from jaxdp.core.reductions import first, first_best, norm, peaks, roundoff, top
+from jaxdp.core.reductions import first_best, norm, peaks, roundoff, top
 from jaxdp.linear import System
 from jaxdp.models.base import MDP
 from jaxdp.models.chain import follow
@@ -37,6 +38,7 @@ class Bellman:
     """
 
     is_soft = False
+    is_episodic = False
 
     def __init__(self, mdp: MDP, gamma: Array, active: Array) -> None:
         self.mdp = mdp
@@ -59,6 +61,17 @@ class Bellman:
     def backup(self, value: Array) -> Array:
         """`T value`."""
         return self.mdp.backup(value, self.gamma)
+
+    def backups(self, value: Array, count: Array) -> Array:
+        """`count` backups in a row."""
+        if self.is_soft or self.is_episodic:
+            return lax.fori_loop(0, count, lambda _, v: self.backup(v), value)
+        return self.mdp.backups(value, self.gamma, count)
+
+    def evaluate(self, policy: Array, guess: Array, enough: Array, active: Array) -> tuple[Array, Array]:
+        """A greedy policy's value, to a residual of `enough`, and the sweeps that took."""
+        solved = linear.solve(self.system(policy), guess, active=active, enough=enough)
+        return self.pin(solved.x), solved.sweeps
 
     def system(self, policy: Array) -> System:
         """The linear equation that the policy's value satisfies."""
@@ -123,9 +136,8 @@ class Bellman:
         return Improvement(jnp.where(switch, greedy, policy), change, ~switch.any())
 
     def choose(self, value: Array, margin: Array) -> Array:
-        """The policy to return: the first action that rounding and `margin` cannot rule out."""
-        advantages, rounding = self.advantages(value), self.rounding(value)
-        return first(self.ties(advantages, rounding, margin))
+        """The policy to return: the first action within `margin` of the best."""
+        return first_best(self.advantages(value), margin)
 
     def ties(self, advantages: Array, rounding: Array, margin: Array) -> Array:
         """`[A, S]`, the actions within `margin` of the best, rounding allowed for."""

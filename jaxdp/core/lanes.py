@@ -30,6 +30,14 @@ def select(flag: Array, chosen: T, otherwise: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(flag, a, b), chosen, otherwise)
 
 
+def per_lane(flag: Array, tree: T) -> T:
+    """The same values, but batched wherever `flag` is.
+
+    `vmap` traces a loop again each time it finds one more part of the carry to be batched.
+    """
+    return select(flag, tree, tree)
+
+
 def when(flag: Array | bool, compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` in the lanes where `flag` holds. Costs nothing if it holds in none.
 
@@ -42,8 +50,9 @@ def when(flag: Array | bool, compute: Callable[[], T], otherwise: T) -> T:
 
 def repeat(unfinished: Callable[[Array, T], Array], step: Callable[[Array, T], T], start: T) -> T:
     """`state = step(n, state)` for n = 0, 1, ... while `unfinished(n, state)`."""
+    zero = jnp.int32(0)
     return lax.while_loop(
         lambda carry: unfinished(*carry),
         lambda carry: (carry[0] + 1, step(*carry)),
-        (jnp.int32(0), start),
+        per_lane(unfinished(zero, start), (zero, start)),
     )[1]

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, dataclass_transform
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxdp.core.checks import is_traced
 from jaxdp.core.reductions import top, total
@@ -117,6 +117,14 @@ class MDP(abc.ABC):
     def backup(self, value: Array, gamma: Array) -> Array:
         """The Bellman backup, `max_a q`: `[S] -> [S]`."""
         return top(self.q(value, gamma))
+
+    def backups(self, value: Array, gamma: Array, count: Array) -> Array:
+        """`count` backups in a row."""
+        return lax.fori_loop(0, count, lambda _, v: self.backup(v, gamma), value)
+
+    def reward_range(self) -> tuple[Array, Array]:
+        """Each state's least and greatest expected reward among its available actions."""
+        return -top(jnp.where(self.available, -self.rewards, -jnp.inf)), top(self.rewards)
 
     def drift_at(self, state: Array, value: Array) -> Array:
         """`drift(value)[:, state]`, at the cost of one state."""

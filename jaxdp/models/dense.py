@@ -34,9 +34,7 @@ class DenseMDP(Table):
 
     def expect(self, value: Array) -> Array:
         # HIGHEST, because a GPU would otherwise multiply float32 with a 10-bit mantissa.
-        matrix = self.transitions.reshape(-1, self.num_states)
-        product = jnp.matmul(matrix, value, precision=lax.Precision.HIGHEST)
-        return product.reshape(self.num_states, -1).T
+        return jnp.einsum("sat,t->sa", self.transitions, value, precision=lax.Precision.HIGHEST).T
 
     def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
         steps = through(value[None, :] - value[:, None])

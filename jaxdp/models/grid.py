@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxdp.core.checks import is_traced
 from jaxdp.core.reductions import peaks, roundoff
+from jaxdp.models import stencil
 from jaxdp.models.base import MDP, STATIC, model
 from jaxdp.models.rows import mean_reward
 
@@ -50,13 +51,7 @@ class GridMDP(MDP):
         return 3
 
     def _landings(self, value: Array) -> list[Array]:
-        """The value of the cell in which each of the four moves ends."""
-        padded = jnp.pad(value, self.cols)
-        begins = (self.cols + down * self.cols + right for down, right in MOVES)
-        return [
-            jnp.where(free, padded[begin : begin + self.num_states], value)
-            for free, begin in zip(self.can_move, begins, strict=True)
-        ]
+        return stencil.landings(value, self.can_move, self.cols)
 
     def _slipped(self, landings: Sequence[Array]) -> Array:
         """The mean over where each action really goes: as meant, or to either side."""
@@ -89,11 +84,17 @@ class GridMDP(MDP):
         return self.expect(self.cell_rewards + gamma * value)
 
     def backup(self, value: Array, gamma: Array) -> Array:
-        up, down, left, right = self._landings(self.cell_rewards + gamma * value)
-        ahead, aside = 1 - self.slip, self.slip / 2
-        vertical = ahead * jnp.maximum(up, down) + aside * (left + right)
-        horizontal = ahead * jnp.maximum(left, right) + aside * (up + down)
-        return jnp.where(self.terminal, 0, jnp.maximum(vertical, horizontal))
+        landings = self._landings(self.cell_rewards + gamma * value)
+        return jnp.where(self.terminal, 0, stencil.best_move(landings, 1 - self.slip, self.slip / 2))
+
+    def backups(self, value: Array, gamma: Array, count: Array) -> Array:
+        inputs = value, self.can_move, self.terminal, self.cell_rewards, self.slip, gamma, count
+        return stencil.backups(self.cols)(stencil.Stencil(*(x[..., None] for x in inputs)))[:, 0]
+
+    def reward_range(self) -> tuple[Array, Array]:
+        zero = jnp.zeros_like(self.cell_rewards)
+        negated = dataclasses.replace(self, cell_rewards=-self.cell_rewards)
+        return -negated.backup(zero, zero[0]), self.backup(zero, zero[0])
 
     @property
     def rewards(self) -> Array:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxdp.core.checks import (
     MAX_STATES,
@@ -22,9 +22,12 @@ from jaxdp.core.checks import (
     on_device,
     precision,
 )
-from jaxdp.core.reductions import UNROLL, pick, top
+from jaxdp.core.reductions import pick, top, total
 from jaxdp.models.base import MDP, Table, model
 from jaxdp.models.rows import check_not_empty, check_rows, reward_shapes, spread_rewards
+
+SMALL_TABLE = 2**10
+"""With at most this many state-action pairs, compiling matters more than memory traffic."""
 
 
 def gather(value: Array, index: Array) -> Array:
@@ -46,10 +49,18 @@ class SparseMDP(Table):
         return self.successors.shape[-3]
 
     def _mean(self, value: Array, term: Callable[[Array], Array]) -> Array:
-        if len(self.successors) > UNROLL:
-            return (self.probabilities * term(gather(value, self.successors))).sum(0)
-        pairs = zip(self.probabilities, self.successors, strict=True)
-        return functools.reduce(jnp.add, (p * term(gather(value, to)) for p, to in pairs))
+        def entry(k: int | Array) -> Array:
+            return self.probabilities[k] * term(gather(value, self.successors[k]))
+
+        length = len(self.successors)
+        if self.rewards.size <= SMALL_TABLE:
+            return total(self.probabilities * term(gather(value, self.successors)))
+        if self.num_actions == 1 and length <= 4:
+            return functools.reduce(jnp.add, map(entry, range(length)))
+        # A loop keeps few streams of memory open, and stops XLA from repeating the gathers for each
+        # use of the result.
+        unroll = min(4, max(1, length // 2))
+        return lax.fori_loop(0, length, lambda k, sum_: sum_ + entry(k), jnp.zeros_like(self.rewards), unroll=unroll)
 
     def expect(self, value: Array) -> Array:
         return self._mean(value, jnp.positive)

@@ -64,7 +64,7 @@ def _solve(mdp: MDP, stop: Stop, valid: Array) -> Solution:
     one = jnp.ones((), mdp.dtype)
     frozen, stop = Bellman(lax.stop_gradient(mdp), one, valid), lax.stop_gradient(stop)
     end = _search(frozen, stop)
-    policy = frozen.choose(end.value, 4 * roundoff(one) * norm(end.value))
+    policy = frozen.choose(end.value, 16 * roundoff(one) * _scale(end))
     gains, bias = _evaluate(Bellman(mdp, one, valid).system(policy), end.sweeps, valid & ~end.unequal)
 
     # The policy's own gain is far more accurate than the middle of the interval, if it was found.

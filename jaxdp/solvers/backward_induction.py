@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxdp.bellman.soft import operator_for
 from jaxdp.core.checks import Input, check_count
-from jaxdp.core.reductions import norm, pick, roundoff
+from jaxdp.core.reductions import first, norm, pick, roundoff
 from jaxdp.core.solution import Solution, Status
 from jaxdp.models.base import MDP
 from jaxdp.solvers.arguments import check_model, check_values, report
@@ -65,7 +65,7 @@ def _solve(
         error += norm(change - frozen.best(advantages - rounding, mdp.terminal)) + 4 * unit * norm(change)
         # The value comes from the accurate form above, and its derivative from the chosen action.
         q = bellman.q(later)
-        policy = bellman.greedy(q) if bellman.is_soft else frozen.choose(fixed, 4 * unit * norm(fixed))
+        policy = bellman.greedy(q) if bellman.is_soft else first(frozen.ties(advantages, rounding, 4 * unit * norm(fixed)))
         moving = bellman.pin(bellman.best(q, mdp.terminal) if bellman.is_soft else pick(q, policy))
         value += moving - lax.stop_gradient(moving)
         return value, (*bellman.publish(value, policy), error + unit * norm(lax.stop_gradient(value)))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdp.bellman.episodes.analysis import analyse, free_actions, is_near_one
+from jaxdp.bellman.episodes.cycles import may_gain_forever
 from jaxdp.bellman.episodes.operator import EpisodicBellman
 from jaxdp.bellman.operator import Bellman, Start
 from jaxdp.bellman.soft import operator_for
@@ -68,6 +69,7 @@ class _Shape(NamedTuple):
     discounted: bool
     episodic: bool
     may_gain: bool
+    may_cycle: bool
     rows: int
 
 
@@ -103,6 +105,7 @@ def run(
         discounted=is_traced(gamma) or not episodic,
         episodic=episodic,
         may_gain=episodic and mdp.may_gain(),
+        may_cycle=episodic and may_gain_forever(mdp),
         rows=check_count("history", options.get("history") or 0, least=0),
     )
     problem = _Problem(mdp, policy, gamma, temperature, start, stop, checks.valid)
@@ -159,7 +162,7 @@ def _discounted(method: Method, problem: _Problem, shape: _Shape, active: Array)
 
 def _episodic(method: Method, problem: _Problem, shape: _Shape, active: Array) -> Solution:
     mdp, gamma = problem.subject, problem.gamma
-    rules, cycles, has_end = analyse(mdp, gamma, active, may_gain=shape.may_gain)
+    rules, cycles, has_end = analyse(mdp, gamma, active, may_gain=shape.may_gain, may_cycle=shape.may_cycle)
     if problem.policy is not None:  # A policy that never ends is no fault of a model that can.
         has_end = problem.mdp.has_end | rules.sticky | free_actions(problem.mdp, active).any()
     endless = (gamma == 1) & ~has_end

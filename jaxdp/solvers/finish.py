@@ -33,11 +33,16 @@ def finish(bellman: Bellman, bounds: Bounds, run: Run, stop: Stop, history: Hist
         return value, select(is_final, best, bounds.as_it_stands(reading))
 
     value, (shift, bound, scale) = when(short, sharpen, (state.value, run.estimate))
-    guide, margin = _guide(bellman, bounds, run, value, Estimate(shift, bound, scale))
-    policy, certified = bellman.conclude(guide, margin, short)
-    sharper = certified < bound
-    value, bound = jnp.where(sharper, value, value + shift), jnp.minimum(bound, certified)
-    scale = jnp.where(sharper, norm(value), scale)
+
+    def conclude() -> tuple[Array, Array]:
+        return bellman.conclude(*_guide(bellman, bounds, run, value, Estimate(shift, bound, scale)), short)
+
+    if state.policy is None or bellman.is_episodic or _can_break_ties(bellman):
+        policy, certified = conclude()
+    else:  # On a large model, one more pass would be a good part of the whole run.
+        policy, certified = when(short, conclude, (state.policy, jnp.full_like(bound, jnp.inf)))
+    value += shift
+    bound = jnp.where(shift == 0, jnp.minimum(bound, certified), bound)
 
     allowed = jnp.where(at_floor, bounds.acceptable(stop.tol, scale), bounds.target(stop.tol, scale))
     converged = run.reached | ((bound <= allowed) & (bound < jnp.inf))
@@ -91,6 +96,10 @@ def _calm(bellman: Bellman, bounds: Bounds, run: Run, stop: Stop, active: Array)
     return _settle(bellman, value, run.state.sweeps + 256, active & run.stalled & swinging & spoils)
 
 
+def _can_break_ties(bellman: Bellman) -> bool:
+    return not bellman.is_soft and bellman.mdp.num_actions > 1 and 64 * bellman.mdp.work <= TIE_BREAK_WORK
+
+
 def _guide(
     bellman: Bellman, bounds: Bounds, run: Run, value: Array, estimate: Estimate
 ) -> tuple[Array, Array]:
@@ -104,13 +113,12 @@ def _guide(
     horizon = bounds.horizon(run.state.reading)
     affordable = jnp.where(horizon < jnp.inf, estimate.bound * jnp.minimum(3 / horizon, 2), 0)
     margin = jnp.fmin(16 * unit, affordable)
-    budget = TIE_BREAK_WORK // bellman.mdp.work
-    if budget < 64 or bellman.is_soft or bellman.mdp.num_actions == 1:
+    if not _can_break_ties(bellman):
         return value, margin
     advantages = bellman.advantages(value)
     in_doubt = (first_best(advantages, margin) != first_best(advantages, 2 * estimate.bound)).any()
     in_doubt &= run.reached & (affordable > 16 * unit)
-    budget = jnp.minimum(budget, 4 * run.state.sweeps + 256)
+    budget = jnp.minimum(TIE_BREAK_WORK // bellman.mdp.work, 4 * run.state.sweeps + 256)
     return when(
         in_doubt,
         lambda: (

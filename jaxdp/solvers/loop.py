@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxdp.bellman.bounds import Bounds, Estimate, Reading
 from jaxdp.bellman.operator import Bellman, Start
-from jaxdp.core.lanes import any_lane, select
+from jaxdp.core.lanes import any_lane, per_lane, select
 from jaxdp.core.reductions import norm, roundoff
 from jaxdp.core.solution import History
 
@@ -25,14 +25,16 @@ class Iterate(NamedTuple):
     settled: Array
     """The method's own word that another step would change nothing."""
     memory: Any
-    """Whatever else the method carries, such as its policy."""
+    """Whatever else the method carries."""
+    policy: Array | None = None
+    """The first action within rounding of the best, if the method has it at hand."""
 
     @classmethod
-    def first(cls, value: Array, memory: Any = None, sweeps: int = 0) -> "Iterate":
+    def first(cls, value: Array, memory: Any = None, policy: Array | None = None) -> "Iterate":
         """The state before any iteration, of which nothing is known."""
         unknown = jnp.array(jnp.inf, value.dtype)
         reading = Reading(-unknown, unknown, -unknown, unknown)
-        return cls(value, reading, unknown, jnp.int32(sweeps), jnp.bool_(False), memory)
+        return cls(value, reading, unknown, jnp.int32(0), jnp.bool_(False), memory, policy)
 
 
 class Method(abc.ABC):
@@ -48,6 +50,11 @@ class Method(abc.ABC):
     @abc.abstractmethod
     def step(self, bellman: Bellman, state: Iterate, target: Array) -> Iterate:
         """One iteration. The loop will stop once `max|T v - v|` is below about `target`."""
+
+    def skip(self, bellman: Bellman, value: Array, count: Array) -> Array:
+        """The value after `count` single sweeps. Only it is carried, so XLA drops their measuring."""
+        target = jnp.zeros((), value.dtype)
+        return lax.fori_loop(0, count, lambda _, v: self.step(bellman, Iterate.first(v), target).value, value)
 
     def limit(self, bellman: Bellman) -> Array:
         """The default for `max_iterations`: enough to cross the whole range of a float."""
@@ -93,20 +100,21 @@ def iterate(
         if stop.max_iterations is not None:
             length = jnp.minimum(length, stop.max_iterations - count)
 
-        def step(i: Array, state: Iterate, history: History | None) -> tuple[Iterate, History | None]:
+        def step(i: Array, carry: tuple[Iterate, History]) -> tuple[Iterate, History]:
+            state = method.step(bellman, carry[0], target)
+            return state, _record(carry[1], count + i, bellman, state, live)
+
+        # A finished lane tells its method so, which then keeps no inner loop running.
+        state = run.state._replace(settled=~live)
+        if history is not None and method.single_sweeps:
+            state, history = lax.fori_loop(0, length, step, (state, history))
+        elif history is not None:
+            state, history = step(jnp.int32(0), (state, history))
+        else:
+            if method.single_sweeps:
+                value = method.skip(bellman, state.value, length - 1)
+                state = state._replace(value=value, sweeps=state.sweeps + length - 1)
             state = method.step(bellman, state, target)
-            return state, history and _record(history, count + i, bellman, state, live)
-
-        state = run.state
-        if method.single_sweeps:
-            # Only the value is carried, so XLA drops the measuring from all but the last sweep.
-            def sweep(i: Array, carry: tuple[Array, History | None]) -> tuple[Array, History | None]:
-                new, history = step(i, state._replace(value=carry[0]), carry[1])
-                return new.value, history
-
-            value, history = lax.fori_loop(0, length - 1, sweep, (state.value, history))
-            state = state._replace(value=value, sweeps=state.sweeps + length - 1)
-        state, history = step(length - 1, state, history)
         assessed = _assess(run, state, length, bounds, stop)
         # A finished lane keeps its results. Its method's memory is never read again.
         kept = run._replace(state=run.state._replace(memory=state.memory))
@@ -116,7 +124,7 @@ def iterate(
     unknown, no = state.residual, jnp.bool_(False)
     count = jnp.int32(0)
     run = Run(state, Estimate(jnp.zeros_like(unknown), unknown, unknown), count, no, no, unknown, count)
-    carry = count, run, _blank_history(rows, bellman, state)
+    carry = count, *per_lane(bellman.active, (run, _blank_history(rows, bellman, state)))
     if start.policy is not None and start.policy.ndim == 2:
         carry = block(carry)  # Its successors may be deterministic, and a loop's carry has one shape.
     _, run, history = lax.while_loop(lambda carry: any_lane(unfinished(carry[1])), block, carry)
@@ -128,7 +136,7 @@ def _block_length(method: Method, bellman: Bellman, count: Array) -> Array:
     if not method.single_sweeps:
         return jnp.int32(1)
     is_cheap = bellman.mdp.work <= 32 * bellman.mdp.num_states
-    return jnp.clip(count // 8, 4 if is_cheap else 1, 32)
+    return jnp.clip(count // 8, 8 if is_cheap else 1, 32)
 
 
 def _assess(old: Run, state: Iterate, length: Array, bounds: Bounds, stop: Stop) -> Run:

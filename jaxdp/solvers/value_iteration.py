@@ -24,6 +24,9 @@ class Jacobi(Method):
     def start(self, bellman: Bellman, start: Start) -> Iterate:
         return Iterate.first(bellman.first_value(start))
 
+    def skip(self, bellman: Bellman, value: Array, count: Array) -> Array:
+        return bellman.backups(value, count)
+
     def step(self, bellman: Bellman, state: Iterate, target: Array) -> Iterate:
         value = bellman.backup(state.value)
         last = Reading.of(value, value - state.value)

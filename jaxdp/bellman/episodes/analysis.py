@@ -30,8 +30,12 @@ class Analysis(NamedTuple):
     has_end: Array
 
 
-def analyse(mdp: MDP, gamma: Array, active: Array, *, may_gain: bool) -> Analysis:
-    """Find where episodes can end, and what can go on forever. Just below gamma 1, all do end."""
+def analyse(mdp: MDP, gamma: Array, active: Array, *, may_gain: bool, may_cycle: bool) -> Analysis:
+    """Find where episodes can end, and what can go on forever. Just below gamma 1, all do end.
+
+    `may_gain` and `may_cycle` are false where it is known, while tracing, that no reward is positive,
+    or none can be repeated forever. The code for those cases is then not compiled.
+    """
     undiscounted = gamma == 1
     free = free_actions(mdp, active)
     may_rest = top(free)
@@ -43,8 +47,9 @@ def analyse(mdp: MDP, gamma: Array, active: Array, *, may_gain: bool) -> Analysi
 
     cycles = Cycles(jnp.bool_(False), jnp.bool_(False))
     mixed: Array | bool = False
-    if may_gain:
+    if may_cycle:
         cycles = find_cycles(mdp, active & undiscounted)
+    if may_gain:
         mixed = (mdp.rewards > 0).any() & (available & (mdp.rewards < 0)).any()
     rules = Rules(
         allowed=jnp.where(undiscounted, kept, available),

@@ -4,11 +4,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxdp import linear
 from jaxdp.bellman.episodes import graph
 from jaxdp.bellman.episodes.operator import EpisodicBellman, Rules
+from jaxdp.core.checks import is_traced
 from jaxdp.core.lanes import repeat, when
 from jaxdp.core.reductions import first, norm, roundoff
 from jaxdp.models.base import MDP
@@ -21,10 +23,24 @@ class Cycles(NamedTuple):
     cancelling: Array
 
 
+@jax.jit
+def _suspects(mdp: MDP, active: Array) -> tuple[Array, Array]:
+    """The actions that can be taken forever, and whether one of them gains."""
+    forever = graph.closed(mdp, graph.endless(mdp), active)
+    return forever, active & (forever & (mdp.rewards > 0)).any()
+
+
+def may_gain_forever(mdp: MDP) -> bool:
+    """False only if it is known, while tracing, that `find_cycles` would find nothing."""
+    if not mdp.may_gain() or is_traced(mdp):
+        return mdp.may_gain()
+    suspect = _suspects(mdp, np.True_)[1]
+    return is_traced(suspect) or bool(suspect)
+
+
 def find_cycles(mdp: MDP, active: Array) -> Cycles:
     """Classify the cycles of a model. Quick unless an action that gains can be taken forever."""
-    forever = graph.closed(mdp, graph.endless(mdp), active)
-    suspect = active & (forever & (mdp.rewards > 0)).any()
+    forever, suspect = _suspects(mdp, active)
     return when(suspect, lambda: _probe(mdp, forever, suspect), Cycles(jnp.bool_(False), jnp.bool_(False)))
 
 

@@ -39,6 +39,8 @@ class Rules(NamedTuple):
 class EpisodicBellman(Bellman):
     """Tables have A + 1 rows here, the last for "stop"."""
 
+    is_episodic = True
+
     def __init__(self, mdp: MDP, gamma: Array, active: Array, rules: Rules) -> None:
         super().__init__(mdp, gamma, active)
         self.rules = rules
@@ -77,6 +79,13 @@ class EpisodicBellman(Bellman):
             stopped, moves = policy[-1] > 0, policy[:-1]
         chain = follow(self.mdp, moves)
         return System(chain, jnp.where(stopped, 0, self.gamma), jnp.where(stopped, 0, chain.rewards[0]))
+
+    def evaluate(self, policy: Array, guess: Array, enough: Array, active: Array) -> tuple[Array, Array]:
+        """Stays below V* if the guess does: a value that overshoots would stick in a free cycle."""
+        solved = linear.solve(self.system(self.repair(policy, self.rules.safe)), guess, active=active)
+        is_rising = (self.gamma == 1) | self.rules.sticky
+        value = self.pin(jnp.where(is_rising, jnp.maximum(solved.x, guess), solved.x))
+        return jnp.where(solved.ok, value, guess), solved.sweeps
 
     def bounds(self) -> Bounds:
         bounds, rules = super().bounds(), self.rules

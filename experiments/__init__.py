@@ -1,0 +1,1 @@
+"""Benchmarks, examples and classic experiments. Run each as `python -m experiments.NAME`."""

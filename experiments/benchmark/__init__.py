@@ -1,0 +1,1 @@
+"""jaxdp against its peers: `python -m experiments.benchmark`."""

@@ -1,0 +1,205 @@
+"""How each library is asked to solve a workload.
+
+A contender prepares outside the clock, and returns a function that solves once. That function gives
+the seconds spent in solve calls, and all the values. Each library is imported only where it is used,
+since every contender runs in a process of its own.
+"""
+
+# ruff: noqa: PLC0415
+
+import functools
+import importlib.util
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from experiments.benchmark.workloads import TOL, Grid, GridSweep, Inventory, Lists, Stored, Workload
+
+Solve = Callable[[], tuple[float, np.ndarray]]
+
+
+class Contender(NamedTuple):
+    """One method of one library."""
+
+    library: str
+    method: str
+    prepare: Callable[[Any], Solve]
+
+    @property
+    def is_installed(self) -> bool:
+        """Whether the library can be imported."""
+        return importlib.util.find_spec(self.library) is not None
+
+
+def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
+    begin = time.perf_counter()
+    result = call()
+    return time.perf_counter() - begin, result
+
+
+def build_model(workload: Grid | Stored | Inventory, **options: Any) -> Any:
+    """The workload as a jaxdp model."""
+    import jaxdp
+
+    if isinstance(workload, Grid):
+        return jaxdp.envs.gridworld(workload.side, workload.side, slip=workload.slip, **options)
+    if isinstance(workload, Inventory):
+        return jaxdp.envs.perishable_inventory(workload.life, **options)
+    next_states, probabilities, rewards = workload.lists()
+    if next_states is None:
+        return jaxdp.dense_mdp(probabilities, rewards, **options)
+    return jaxdp.sparse_mdp(next_states, probabilities, rewards, **options)
+
+
+def _jaxdp(method: str, workload: Workload) -> Solve:
+    import jax
+
+    import jaxdp
+
+    jax.config.update("jax_enable_x64", True)
+    call: Callable[[], Any]
+    if isinstance(workload, GridSweep):
+        side, axes = workload.side, workload.axes
+
+        def values(gamma: Any, slip: Any) -> Any:
+            return jaxdp.value_iteration(jaxdp.envs.gridworld(side, side, slip=slip), gamma, tol=TOL).value
+
+        plain = jax.jit(jax.vmap(jax.vmap(values, (None, 0)), (0, None)))
+        sweeps = {"sweep": lambda: jaxdp.sweep(values, axes), "plain vmap": lambda: plain(*axes.values())}
+        call = sweeps[method]
+    else:
+        # Tabulating a function model is part of solving it, so that goes on the clock.
+        stored = None if isinstance(workload, Inventory) else build_model(workload)
+        options = {"tabulate": False} if method == "matrix-free" else {}
+
+        def call() -> Any:
+            solution = jaxdp.solve(stored or build_model(workload, **options), workload.gamma, tol=TOL)
+            assert solution.converged
+            return solution.value
+
+    def solve() -> tuple[float, np.ndarray]:
+        seconds, value = _timed(lambda: jax.block_until_ready(call()))
+        return seconds, np.asarray(value).ravel()
+
+    return solve
+
+
+def _quantecon(method: str, dense: bool, workload: GridSweep | Grid | Stored) -> Solve:
+    from quantecon.markov import DiscreteDP
+    from scipy import sparse
+
+    def build(lists: Lists, gamma: float) -> Any:
+        if lists.next_states is None:
+            return DiscreteDP(lists.rewards, lists.probabilities, gamma)
+        states, actions, length = lists.next_states.shape
+        pairs = np.arange(states * actions)
+        entries = lists.probabilities.ravel(), (np.repeat(pairs, length), lists.next_states.ravel())
+        matrix = sparse.csr_matrix(entries, shape=(len(pairs), states))
+        if dense:
+            return DiscreteDP(lists.rewards, matrix.toarray().reshape(states, actions, states), gamma)
+        return DiscreteDP(lists.rewards.ravel(), matrix, gamma, *np.divmod(pairs, actions))
+
+    # Its values are within epsilon / 2 of the truth.
+    options = {"method": method, "epsilon": 2 * TOL, "max_iter": 10**7}
+    problems = [build(*problem) for problem in workload.problems()]
+    for warm_up in (next(GridSweep(2, 1).problems()), (Lists(None, np.ones((1, 1, 1)), np.ones((1, 1))), 0.5)):
+        build(*warm_up).solve(**options)
+
+    def solve() -> tuple[float, np.ndarray]:
+        seconds, results = _timed(lambda: [problem.solve(**options) for problem in problems])
+        return seconds, np.concatenate([result.v for result in results])
+
+    return solve
+
+
+def _mdpsolver(algorithm: str, update: str, parallel: bool, workload: GridSweep | Grid | Stored) -> Solve:
+    import mdpsolver
+
+    converted: dict[int, dict[str, Any]] = {}
+    problems = list(workload.problems())
+    for lists, _ in problems:
+        if id(lists) not in converted:
+            rows = {"tranMatWithZeros": lists.probabilities.tolist()}
+            if lists.next_states is not None:
+                rows = _merged(lists.next_states, rows["tranMatWithZeros"])
+            converted[id(lists)] = {"rewards": lists.rewards.tolist(), **rows}
+
+    def build(lists: Lists, gamma: float) -> Any:
+        model = mdpsolver.model()
+        model.mdp(discount=gamma, **converted[id(lists)])
+        return model
+
+    unsolved = [build(*problem) for problem in problems]
+
+    def solve() -> tuple[float, np.ndarray]:
+        # A solved model would start from its answer, so each run needs new ones.
+        models = unsolved.copy() or [build(*problem) for problem in problems]
+        unsolved.clear()
+        options = {"algorithm": algorithm, "update": update, "parallel": parallel, "tolerance": TOL}
+        seconds, _ = _timed(lambda: [model.solve(**options) for model in models])
+        return seconds, np.concatenate([model.getValueVector() for model in models])
+
+    return solve
+
+
+def _merged(next_states: np.ndarray, probabilities: Any) -> dict[str, Any]:
+    """Each row with its repeated successors added up, as mdpsolver expects."""
+
+    def merge(columns: list[int], chances: list[float]) -> dict[int, float]:
+        row: dict[int, float] = {}
+        for column, chance in zip(columns, chances, strict=True):
+            if chance:
+                row[column] = row.get(column, 0) + chance
+        return row
+
+    rows = [list(map(merge, *state)) for state in zip(next_states.tolist(), probabilities, strict=True)]
+    return {
+        "tranMatColumns": [[list(row) for row in state] for state in rows],
+        "tranMatProbs": [[list(row.values()) for row in state] for state in rows],
+    }
+
+
+def _mdpax(method: str, workload: Inventory) -> Solve:
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    from mdpax import solvers
+    from mdpax.problems.perishable_inventory.de_moor_single_product import DeMoorSingleProductPerishable
+
+    problem = DeMoorSingleProductPerishable(max_useful_life=workload.life)
+    solver = getattr(solvers, method)(problem=problem, gamma=workload.gamma, epsilon=TOL, verbose=0)
+    cold = {name: getattr(solver, name) for name in ("values", "policy", "iteration")}
+    solver.solve(max_iterations=1)  # Compile outside the clock.
+
+    def solve() -> tuple[float, np.ndarray]:
+        vars(solver).update(cold)
+        return _timed(lambda: np.asarray(solver.solve(max_iterations=10**6).values))
+
+    return solve
+
+
+def ours(workload: Workload) -> list[Contender]:
+    """The call whose time is reported, and then any other that is shown beside it."""
+    methods = {GridSweep: ["sweep", "plain vmap"], Inventory: ["solve", "matrix-free"]}.get(type(workload), ["solve"])
+    return [Contender("jaxdp", method, functools.partial(_jaxdp, method)) for method in methods]
+
+
+def peers(workload: Workload) -> list[Contender]:
+    """Every method of every peer that takes this workload."""
+    if isinstance(workload, Inventory):
+        methods = {"VI": "ValueIteration", "semi-async VI": "SemiAsyncValueIteration", "PI": "PolicyIteration"}
+        return [Contender("mdpax", name, functools.partial(_mdpax, cls)) for name, cls in methods.items()]
+    is_tiny = isinstance(workload, GridSweep) and workload.side <= 8
+    quantecon = [
+        Contender("quantecon", method.upper() + ", dense" * dense, functools.partial(_quantecon, method, dense))
+        for method in ("mpi", "vi", "pi")
+        for dense in ([True, False] if is_tiny else [False])
+    ]
+    styles = [("standard", False, ""), ("standard", True, ", parallel"), ("gs", False, ", in place")]
+    return quantecon + [
+        Contender("mdpsolver", algorithm.upper() + label, functools.partial(_mdpsolver, algorithm, update, parallel))
+        for algorithm in ("vi", "mpi", "pi")
+        for update, parallel, label in styles
+    ]
