@@ -143,11 +143,12 @@ def regret(mdp: MDP, policy: Input, gamma: Input) -> Array:
     [0.0, 2.0, 0.0, 0.0]
     """
     own = evaluate_policy(mdp, policy, gamma)
-    return _shortfall(solve(mdp, gamma), own)
+    return shortfall(solve(mdp, gamma), own)
 
 
 @jax.jit
-def _shortfall(best: Solution, own: Solution) -> Array:
+def shortfall(best: Solution, own: Solution) -> Array:
+    """`regret`, from the two solutions."""
     loss = jnp.where(best.value == -jnp.inf, 0, best.value - own.value)
     loss -= lax.stop_gradient(jnp.minimum(loss, 0))
     return jnp.where(best.converged & own.converged, loss, jnp.nan)

@@ -82,7 +82,7 @@ def solve(
         matrix = system.matrix()
         x, error, sweeps = _refine_directly(matrix.T if transpose else matrix, apply, size, b)
     else:
-        x = jnp.zeros_like(b) if guess is None else guess
+        x = jnp.zeros_like(b) if guess is None else jnp.where((b == 0).all(), 0, guess)
         x, error, sweeps = _refine_iteratively(apply, carry, size, b, x, active, enough)
     return Solved(x, error <= jnp.maximum(enough, (4e-3 if is_single(b) else 1e-6) * size(b)), sweeps)
 

@@ -60,7 +60,7 @@ class Bounds(NamedTuple):
     """The largest expected reward in size."""
     step_cost: Array
     """A cost that every action pays at least; not positive if there is none."""
-    relative_noise: float
+    relative_noise: Array | float
     absolute_noise: Array
 
     @classmethod
@@ -68,7 +68,7 @@ class Bounds(NamedTuple):
         """Read the constants off a model."""
         least, most = mdp.reward_range()
         highest, size = peaks(jnp.where(mdp.terminal, -jnp.inf, most), jnp.maximum(-least, most))
-        relative = (2 * mdp.row_length + 8) * roundoff(gamma)
+        relative = mdp.relative_error
         cost = -highest * (1 - relative) - mdp.reward_error
         return cls(gamma, mdp.has_end, size, cost, relative, mdp.reward_error)
 

@@ -103,10 +103,10 @@ class Bellman:
         mdp = self.mdp
         size = jnp.where(mdp.available, abs(mdp.rewards), 0)
         size += mdp.drift(value, jnp.abs) + self.leak * abs(value)[None]
-        # Scaling a row and summing over it each cost one rounding a term.
-        relative = (2 * mdp.row_length + 8) * roundoff(value)
-        underflow = jnp.where(size > 0, mdp.row_length * jnp.finfo(value.dtype).tiny, 0)
-        return relative * size + underflow + jnp.where(mdp.rewards == 0, 0, mdp.reward_error)
+        # A product too small to represent becomes 0, unless there was nothing to lose.
+        underflow = jnp.where((size > 0) | (value != 0).any(), jnp.finfo(value.dtype).tiny, 0)
+        size += underflow / roundoff(value)
+        return mdp.relative_error * size + jnp.where(mdp.rewards == 0, 0, mdp.reward_error)
 
     def change(self, value: Array) -> Array:
         """`T value - value`, accurately."""

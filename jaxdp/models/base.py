@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdp.core.checks import is_traced
-from jaxdp.core.reductions import top, total
+from jaxdp.core.reductions import roundoff, top, total
 
 M = TypeVar("M")
 
@@ -63,7 +63,7 @@ class MDP(abc.ABC):
     @property
     @abc.abstractmethod
     def row_length(self) -> int:
-        """The most terms that one expectation adds up. Rounding grows with it."""
+        """The most terms that one expectation adds up."""
 
     @abc.abstractmethod
     def expect(self, value: Array) -> Array:
@@ -105,6 +105,11 @@ class MDP(abc.ABC):
     def work(self) -> int:
         """About how many multiply-adds one backup takes."""
         return self.num_states * self.num_actions * self.row_length
+
+    @property
+    def relative_error(self) -> Array | float:
+        """How far rounding can move an expectation. Scaling a row and summing it each cost a term."""
+        return (2 * self.row_length + 8) * roundoff(self.start)
 
     def may_gain(self) -> bool:
         """False only if it is known, while tracing, that no reward is positive."""

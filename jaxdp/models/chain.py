@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp.core.reductions import pick, top, total
+from jaxdp.core.reductions import pick, roundoff, top, total
 from jaxdp.models.base import MDP, model
 from jaxdp.models.rows import mean_reward
 
@@ -52,6 +52,11 @@ class Chain(MDP):
     @property
     def row_length(self) -> int:
         return self.mdp.row_length + (self.mdp.num_actions if self.policy.ndim == 2 else 0)
+
+    @property
+    def relative_error(self) -> Array | float:
+        mixing = self.row_length - self.mdp.row_length
+        return self.mdp.relative_error + 2 * mixing * roundoff(self.start)
 
     @property
     def work(self) -> int:

@@ -3,7 +3,9 @@
 import dataclasses
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxdp.core.checks import (
@@ -16,7 +18,7 @@ from jaxdp.core.checks import (
     on_device,
     precision,
 )
-from jaxdp.core.reductions import pick
+from jaxdp.core.reductions import pick, roundoff
 from jaxdp.models.base import MDP, Table, model
 from jaxdp.models.rows import check_not_empty, check_rows, reward_shapes, spread_rewards
 
@@ -25,8 +27,19 @@ from jaxdp.models.rows import check_not_empty, check_rows, reward_shapes, spread
 class DenseMDP(Table):
     """See `dense_mdp`."""
 
-    transitions: Array
-    """`[S, A, S]`."""
+    matrix: Array
+    """`[S * A, S]`. XLA multiplies it three times as fast if it need not reshape it first."""
+    most_nonzero: Array
+    """The most entries of one row that are not 0. Adding the others rounds nothing."""
+
+    @property
+    def relative_error(self) -> Array:
+        return ((2 * self.most_nonzero + 8) * roundoff(self.start)).astype(self.dtype)
+
+    @property
+    def transitions(self) -> Array:
+        """`[S, A, S]`."""
+        return self.matrix.reshape(self.num_states, self.num_actions, self.num_states)
 
     @property
     def row_length(self) -> int:
@@ -34,7 +47,7 @@ class DenseMDP(Table):
 
     def expect(self, value: Array) -> Array:
         # HIGHEST, because a GPU would otherwise multiply float32 with a 10-bit mantissa.
-        return jnp.einsum("sat,t->sa", self.transitions, value, precision=lax.Precision.HIGHEST).T
+        return jnp.matmul(self.matrix, value, precision=lax.Precision.HIGHEST).reshape(self.num_states, -1).T
 
     def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
         steps = through(value[None, :] - value[:, None])
@@ -52,8 +65,8 @@ class DenseMDP(Table):
         return jnp.where(self.transitions > 0, value[None, None], -jnp.inf).max(-1).T
 
     def restrict(self, action: Array) -> MDP:
-        rows = jnp.take_along_axis(self.transitions, action[:, None, None], axis=1, mode="clip")
-        return dataclasses.replace(self, transitions=rows, rewards=pick(self.rewards, action)[None])
+        rows = self.matrix[jnp.arange(self.num_states) * self.num_actions + action]
+        return dataclasses.replace(self, matrix=rows, rewards=pick(self.rewards, action)[None])
 
 
 def dense_mdp(
@@ -108,6 +121,21 @@ def dense_mdp(
             reward_error=rows.reward_error,
             valid=checks.valid,
             done=None,
-            transitions=rows.probabilities,
+            most_nonzero=(rows.probabilities != 0).sum(-1, dtype=jnp.int32).max(),
+            matrix=rows.probabilities.reshape(-1, num_states),
         )
     )
+
+
+def to_dense(mdp: MDP) -> tuple[np.ndarray, np.ndarray]:
+    """Any small model as the `transitions[S, A, S]` and `rewards[S, A]` that `jaxdp.reference` takes.
+
+    A row sums to less than 1 by its chance of ending.
+    """
+    transitions, rewards = _dense_arrays(mdp)
+    return np.asarray(transitions), np.asarray(rewards)
+
+
+@jax.jit
+def _dense_arrays(mdp: MDP) -> tuple[Array, Array]:
+    return lax.map(mdp.expect, jnp.eye(mdp.num_states, dtype=mdp.dtype)).T, mdp.rewards.T

@@ -84,21 +84,26 @@ class Rule(NamedTuple):
         over_actions = jax.vmap(jax.vmap(one, (None, None, 0)), (None, 0, None))
         return jax.vmap(over_actions, (0, 0, None))(numbers, actions, events)
 
-    def in_blocks(self, compute: Callable[[Array], Any], width: int) -> Any:
-        """`compute(numbers)` over all states, a block at a time, joined on its outputs' last axis."""
-        count = -(-self.num_states * width * self.num_events // BLOCK_ENTRIES)
-        size = -(-self.num_states // min(count, self.num_states))
-        if size == self.num_states:
-            return compute(jnp.arange(size, dtype=jnp.int32))
+    def in_blocks(
+        self, compute: Callable[[Array], Any], width: int, first: Array | int = 0, count: int | None = None
+    ) -> Any:
+        """`compute(numbers)` a block of states at a time, joined on its outputs' last axis.
 
-        @jax.checkpoint  # A gradient recomputes each block, and so stores none.
-        def block(begin: Array) -> Any:
-            return compute(jnp.minimum(begin + jnp.arange(size, dtype=jnp.int32), self.num_states - 1))
+        It covers `count` states from `first`, by default all, each with `width` actions.
+        """
+        count = count or self.num_states
+        size = -(-count // min(count, -(-count * width * self.num_events // BLOCK_ENTRIES)))
+
+        def block(begin: Array | int) -> Any:
+            return compute(jnp.minimum(first + begin + jnp.arange(size, dtype=jnp.int32), self.num_states - 1))
 
         def join(parts: Array) -> Array:
-            return jnp.moveaxis(parts, 0, -2).reshape(*parts.shape[1:-1], -1)[..., : self.num_states]
+            return jnp.moveaxis(parts, 0, -2).reshape(*parts.shape[1:-1], -1)[..., :count]
 
-        return jax.tree.map(join, lax.map(block, jnp.arange(0, self.num_states, size, dtype=jnp.int32)))
+        if size == count:
+            return block(0)
+        # With the checkpoint a gradient computes each block again, and so stores none.
+        return jax.tree.map(join, lax.map(jax.checkpoint(block), jnp.arange(0, count, size, dtype=jnp.int32)))
 
 
 @model
@@ -124,12 +129,16 @@ class FunctionMDP(Table):
         mass = chances.sum(-1, keepdims=True)
         return jnp.maximum(successors, 0), chances / jnp.where(mass > 0, mass, 1)
 
+    def _over_states(self, rows: Callable[[Any, Array, Array], Array], value: Array) -> Array:
+        """`rows(model, value, numbers)` over all states. A sharded model runs it in parts."""
+        return self.rule.in_blocks(functools.partial(rows, self, value), self.num_actions)
+
     def _reduce(self, value: Array, over_events: Callable[[Array, Array, Array], Array]) -> Array:
-        def compute(numbers: Array) -> Array:
-            successors, chances = self._rows(numbers)
+        def rows(mdp: FunctionMDP, value: Array, numbers: Array) -> Array:
+            successors, chances = mdp._rows(numbers)
             return over_events(chances, gather(value, successors), value[numbers][:, None, None]).T
 
-        return self.rule.in_blocks(compute, self.num_actions)
+        return self._over_states(rows, value)
 
     def expect(self, value: Array) -> Array:
         return self._reduce(value, lambda p, there, _: (p * there).sum(-1))
@@ -143,6 +152,12 @@ class FunctionMDP(Table):
     def successors_of(self, state: Array) -> tuple[Array, Array]:
         successors, chances = self._rows(state.astype(jnp.int32)[None])
         return successors[0], chances[0]
+
+    def tabulated(self) -> SparseMDP:
+        """The same model with its transitions stored."""
+        successors, chances = self.rule.in_blocks(lambda numbers: [x.T for x in self._rows(numbers)], self.num_actions)
+        shared = {field.name: getattr(self, field.name) for field in dataclasses.fields(Table)}
+        return SparseMDP(**shared, successors=successors, probabilities=chances)
 
     def restrict(self, action: Array) -> MDP:
         if self.actions is not None:

@@ -35,6 +35,26 @@ def gather(value: Array, index: Array) -> Array:
     return value.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+def _mean(
+    term: Callable[[Array, Array], Array], successors: Array, probabilities: Array, value: Array, own: Array
+) -> Array:
+    """`E[term(value(s'), own(s))]`, `[A, S]`."""
+
+    def terms(k: int | slice | Array) -> Array:
+        there = gather(value, successors[k])
+        return probabilities[k] * term(there, jnp.broadcast_to(own, there.shape))
+
+    length, actions, _ = successors.shape
+    if successors[0].size <= SMALL_TABLE:
+        return total(terms(slice(None)))
+    if actions == 1 and length <= 4:
+        return functools.reduce(jnp.add, map(terms, range(length)))
+    # A loop keeps few streams of memory open, and stops XLA from repeating the gathers for each use
+    # of the result.
+    zero = jnp.zeros_like(probabilities[0])
+    return lax.fori_loop(0, length, lambda k, sum_: sum_ + terms(k), zero, unroll=min(4, max(1, length // 2)))
+
+
 @model
 class SparseMDP(Table):
     """See `sparse_mdp`. Successors come first so that each of the K gathers is one flat pass."""
@@ -48,42 +68,35 @@ class SparseMDP(Table):
     def row_length(self) -> int:
         return self.successors.shape[-3]
 
-    def _mean(self, value: Array, term: Callable[[Array], Array]) -> Array:
-        def entry(k: int | Array) -> Array:
-            return self.probabilities[k] * term(gather(value, self.successors[k]))
-
-        length = len(self.successors)
-        if self.rewards.size <= SMALL_TABLE:
-            return total(self.probabilities * term(gather(value, self.successors)))
-        if self.num_actions == 1 and length <= 4:
-            return functools.reduce(jnp.add, map(entry, range(length)))
-        # A loop keeps few streams of memory open, and stops XLA from repeating the gathers for each
-        # use of the result.
-        unroll = min(4, max(1, length // 2))
-        return lax.fori_loop(0, length, lambda k, sum_: sum_ + entry(k), jnp.zeros_like(self.rewards), unroll=unroll)
+    def _over_lists(self, rows: Callable[..., Array], value: Array) -> Array:
+        """`rows(successors, probabilities, value, own value)`. A sharded model runs it in parts."""
+        return rows(self.successors, self.probabilities, value, value)
 
     def expect(self, value: Array) -> Array:
-        return self._mean(value, jnp.positive)
+        return self._over_lists(functools.partial(_mean, lambda there, _: there), value)
 
     def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
-        return self._mean(value, lambda there: through(there - jnp.broadcast_to(value, there.shape)))
+        return self._over_lists(functools.partial(_mean, lambda there, here: through(there - here)), value)
+
+    def largest(self, value: Array) -> Array:
+        def rows(successors: Array, probabilities: Array, value: Array, _: Array) -> Array:
+            return top(jnp.where(probabilities > 0, gather(value, successors), -jnp.inf))
+
+        return self._over_lists(rows, value)
 
     def successors_of(self, state: Array) -> tuple[Array, Array]:
         return self.successors[..., state].T, self.probabilities[..., state].T
 
-    def largest(self, value: Array) -> Array:
-        return top(jnp.where(self.probabilities > 0, gather(value, self.successors), -jnp.inf))
+    def _lists_of(self, lists: Array, action: Array) -> Array:
+        return jax.vmap(pick, (0, None))(lists, action)[:, None]
 
     def restrict(self, action: Array) -> MDP:
-        def chosen(table: Array) -> Array:
-            return pick(table, action)[None]
-
         return dataclasses.replace(
             self,
-            successors=jax.vmap(chosen)(self.successors),
-            probabilities=jax.vmap(chosen)(self.probabilities),
-            rewards=chosen(self.rewards),
-            done=None if self.done is None else chosen(self.done),
+            successors=self._lists_of(self.successors, action),
+            probabilities=self._lists_of(self.probabilities, action),
+            rewards=pick(self.rewards, action)[None],
+            done=None if self.done is None else pick(self.done, action)[None],
         )
 
 

@@ -38,8 +38,8 @@ class Transitions(NamedTuple):
     done: Input = None
 
 
-def _by_number(state: int, action: int) -> str:
-    return f"state {state}, action {action}"
+def _by_number(state: int, action: int | None = None) -> str:
+    return f"state {state}" + ("" if action is None else f", action {action}")
 
 
 def from_transitions(
@@ -85,9 +85,13 @@ def build(
     num_actions: int | None,
     start: Input,
     max_states: int,
-    describe: Callable[[int, int], str] = _by_number,
+    describe: Callable[..., str] = _by_number,
+    names: tuple[str, str] = ("probability values", "reward"),
 ) -> MDP:
-    """`from_transitions`, with `describe(state, action)` naming a row in messages."""
+    """`from_transitions`, with `describe(state, action)` naming a row in messages.
+
+    `names` are what the caller calls the probabilities and the rewards.
+    """
     checks, dtype = Checks(), precision(entries.probability, entries.reward)
     entries, num_states, num_actions = _check_entries(checks, entries, dtype, num_states, num_actions, max_states)
     state, action, next_state, probability, reward, done = entries
@@ -106,20 +110,23 @@ def build(
     listed = count(np.ones(len(state), bool))
     terminal = ~(listed > 0).any(0)
     available = (listed > 0) & (count((reward == -np.inf) & (probability > 0)) == 0)
-    check_available(checks, available.T, terminal)
+    checks.require(
+        available.any(0) | terminal,
+        lambda s: f"{describe(s)} has no available action: a reward of -inf rules out all of them",
+    )
     used = of_row(available)
     checks.require(
-        (reward < np.inf) | ~used, lambda i: f"reward must be finite or -inf, found {reward[i]} at {at(i)}"
+        (reward < np.inf) | ~used, lambda i: f"{names[1]} must be finite or -inf, found {reward[i]} at {at(i)}"
     )
     checks.require(
         ((probability >= 0) & (probability < np.inf)) | ~used,
-        lambda i: f"probability must be finite and not negative, found {probability[i]} at {at(i)}",
+        lambda i: f"{names[0]} must be finite and not negative, found {probability[i]} at {at(i)}",
     )
     probability = namespace(used, probability).where(used, probability, 0)
     mass = layout.row_sums(probability)
     checks.require(
         ((abs(mass - 1) <= sum_tolerance(listed)) | ~available).T,
-        lambda s, a: bad_sum("probability values", describe(s, a), mass[a, s], hint=False),
+        lambda s, a: bad_sum(names[0], describe(s, a), mass[a, s], hint=False),
     )
     probability = probability / of_row(xp.where(mass > 0, mass, 1))
     terms = probability * xp.where(used & xp.isfinite(reward), reward, 0)
@@ -271,4 +278,4 @@ def from_scipy(
     next_state = np.concatenate([part.col for part in parts])[keep]
     probability = np.concatenate([part.data for part in parts])[keep].astype(dtype)
     entries = Transitions(state, action, next_state, probability, rewards[state, action])
-    return build(entries, *size, start, max_states, lambda s, a: f"{_by_number(s, a)} (matrices, rewards)")
+    return build(entries, *size, start, max_states, names=("matrices", "rewards"))

@@ -99,8 +99,9 @@ def _by_turns(q: Array, margin: Array, turn: Array) -> Array:
 
 def _width(bellman: Bellman, reading: Reading) -> Array:
     """The part of a change that the error bound cannot extrapolate away."""
-    can_shift = ~bellman.mdp.has_end & (bellman.gamma < 1)
-    return jnp.where(can_shift, (reading.high - reading.low) / 2, reading.residual)
+    if bellman.is_episodic:  # So near gamma 1, extrapolating would magnify rounding too much.
+        return reading.residual
+    return jnp.where(bellman.mdp.has_end, reading.residual, (reading.high - reading.low) / 2)
 
 
 def _spread(bellman: Bellman, change: Array) -> Array:

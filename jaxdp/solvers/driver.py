@@ -100,9 +100,10 @@ def run(
     stop = Stop(*arguments.check_stop(checks, options.get("tol"), options.get("max_iterations"), dtype))
     start = Start(arguments.check_init(checks, options.get("init"), mdp), init_policy)
 
-    episodic = temperature is None and bool(is_near_one(ceiling if is_traced(gamma) else gamma))
+    highest = ceiling if is_traced(gamma) else gamma
+    episodic = temperature is None and bool(is_near_one(highest) | _may_retry(highest, stop))
     shape = _Shape(
-        discounted=is_traced(gamma) or not episodic,
+        discounted=is_traced(gamma) or not (episodic and is_near_one(gamma)),
         episodic=episodic,
         may_gain=episodic and mdp.may_gain(),
         may_cycle=episodic and may_gain_forever(mdp),
@@ -110,6 +111,11 @@ def run(
     )
     problem = _Problem(mdp, policy, gamma, temperature, start, stop, checks.valid)
     return arguments.report(_solve(method, problem, shape), mdp, limited=stop.max_iterations is not None)
+
+
+def _may_retry(gamma: Input, stop: Stop) -> Input:
+    """Whether float32 may need the length of the episodes, where `1 / (1 - gamma)` is too loose."""
+    return gamma.dtype == jnp.float32 and stop.tol is None and gamma > 0.991
 
 
 @functools.partial(jax.jit, static_argnames="shape")
@@ -145,7 +151,10 @@ def _forward(method: Method, problem: _Problem, shape: _Shape) -> Solution:
     else:
         near_one = is_near_one(problem.gamma)
         solution = _discounted(method, problem, shape, problem.valid & ~near_one)
-        solution = when(near_one, lambda: _episodic(method, problem, shape, near_one), solution)
+        needed = near_one
+        if problem.gamma.dtype == jnp.float32:
+            needed |= _may_retry(problem.gamma, problem.stop) & (solution.status == Status.PRECISION_LIMIT)
+        solution = when(needed, lambda: _episodic(method, problem, shape, needed), solution)
     return fail(solution, ~problem.valid, Status.INVALID_INPUT)
 
 

@@ -1,16 +1,10 @@
-"""The progress bar of a long sweep."""
+"""The progress bar of a long job."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from typing import Any
 
 
-@contextlib.contextmanager
-def settings_bar(total: int, *, show: bool, done: int = 0) -> Iterator[Callable[[int], object]]:
-    """Yields a function that counts more settings as done."""
-    if not show:
-        yield lambda _: None
-        return
+def progress_bar(unit: str, total: int | None, *, show: bool, done: int = 0, delay: float = 0) -> Any:
+    """A `tqdm` bar on standard error, which appears after `delay` seconds."""
     from tqdm import tqdm  # noqa: PLC0415, importing jaxdp loads no display library
 
-    with tqdm(total=total, initial=done, unit=" settings", desc="sweep") as bar:
-        yield bar.update
+    return tqdm(total=total, initial=done, unit=f" {unit}", disable=not show, delay=delay)

@@ -12,7 +12,7 @@ import numpy as np
 from jaxdp.core.checks import Input, as_array, check_count, check_shape, is_traced
 from jaxdp.sweeps.chunks import chunk_size_for
 from jaxdp.sweeps.program import Program, Traced, balanced, compile_sweep
-from jaxdp.sweeps.progress import settings_bar
+from jaxdp.sweeps.progress import progress_bar
 
 _PROGRAMS: weakref.WeakKeyDictionary[Any, dict[Any, Program]] = weakref.WeakKeyDictionary()
 """Each function's compiled sweeps, kept for as long as the function lives."""
@@ -57,10 +57,10 @@ def sweep(
             raise ValueError("progress cannot be shown under jit, vmap or grad; leave it out there")
         return _inline(program, values, chunk_size)
     blocks = []
-    with settings_bar(math.prod(program.shape), show=progress) as advance:
+    with progress_bar("settings", math.prod(program.shape), show=progress) as bar:
         for block, results in program.run(values, range(program.num_blocks)):
             blocks.append(results)
-            advance(program.settings_in(block))
+            bar.update(program.settings_in(block))
     return program.join(blocks)
 
 

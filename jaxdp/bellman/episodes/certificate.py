@@ -28,7 +28,7 @@ def _longest_episode(bellman: Bellman, policy: Array, steps: Array) -> Array:
     """If `steps >= 0` falls by at least d > 0 at each step, episodes last at most `steps / d`."""
     system = bellman.system(policy)
     size = system.leak * steps + system.discount * system.chain.drift(steps, jnp.abs)[0]
-    rounding = (2 * system.chain.row_length + 8) * roundoff(steps) * size
+    rounding = system.chain.relative_error * size
     fall = -peak(rounding - system.apply(steps))
     return jnp.where((fall > 0) & (steps >= 0).all(), peak(steps) / fall, jnp.inf)
 

@@ -147,7 +147,9 @@ class EpisodicBellman(Bellman):
             unsound = True
         if unsound is False:
             return value
-        restart = self.active & unsound
+        # If nothing gains and every state can pay 0, V* is 0, which sweeps from below never reach.
+        is_zero = norm(self.change(jnp.zeros_like(value))) == 0
+        value, restart = jnp.where(is_zero, 0, value), self.active & unsound & ~is_zero
         policy = rules.safe if start.value is None else self.greedy(self.q(value))
         return when(restart, lambda: self.pin(self._usable(policy, restart)[1]), value)
 

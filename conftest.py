@@ -1,0 +1,33 @@
+"""Every test runs strict: float64 on, no silent broadcasting, and (see pyproject) no warnings."""
+
+import importlib.metadata
+import os
+
+# The tests' models are tiny, so compiling is nearly all of their time. These flags make it quicker.
+_FLAGS = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+    _FLAGS += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", _FLAGS)
+os.environ.setdefault("MPLBACKEND", "Agg")
+
+import jax  # noqa: E402
+import jax.numpy as jnp  # noqa: E402
+import numpy as np  # noqa: E402
+import pytest  # noqa: E402
+
+import jaxdp  # noqa: E402
+
+jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture(autouse=True)
+def _names_for_docstrings(doctest_namespace):
+    doctest_namespace.update(jax=jax, jnp=jnp, np=np, jaxdp=jaxdp)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_compiled_code():
+    """Each compiled kernel holds memory maps, of which a process may have only so many."""
+    yield
+    jax.clear_caches()

@@ -1,0 +1,81 @@
+"""The terminal. Everything is printed as plain text, so a label can never act as markup."""
+
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+import jaxdp
+from jaxdp.files.labelled import Labelled
+from jaxdp.files.writing import printable
+from jaxdp.models.grid import GridMDP
+
+ARROWS = "↑↓←→"
+MOST_ROWS = 30
+MOST_COLUMNS = 12
+
+
+def _console(to_stderr: bool = False) -> Console:
+    return Console(stderr=to_stderr, markup=False, emoji=False, highlight=False)
+
+
+def say(text: str = "", *, to_stderr: bool = False) -> None:
+    """Print lines as they are."""
+    _console(to_stderr).print("\n".join(map(printable, text.split("\n"))), soft_wrap=True)
+
+
+def show_facts(facts: Mapping[str, str]) -> None:
+    """Print names and values, aligned."""
+    width = max(map(len, facts))
+    for name, fact in facts.items():
+        _console().print(Text.assemble((f"{name:<{width}}  ", "bold"), printable(fact)), soft_wrap=True)
+
+
+def show_table(header: list[str], rows: Iterable[Iterable[Any]]) -> None:
+    """Print a table whose first column is a name, and whose others are figures."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for i, name in enumerate(header):
+        table.add_column(name, justify="right" if i else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    _console().print(table)
+
+
+def describe(mdp: jaxdp.MDP) -> str:
+    """A model's size, in words."""
+    return f"{mdp.num_states:,} states, {mdp.num_actions:,} actions"
+
+
+def show_solution(model: Labelled, value: np.ndarray, policy: np.ndarray) -> None:
+    """Print values and actions: as a grid if the model is a small one, and else as a list."""
+    mdp, terminal = model.mdp, np.asarray(model.mdp.terminal)
+    if isinstance(mdp, GridMDP) and mdp.rows <= MOST_ROWS and mdp.cols <= MOST_COLUMNS:
+        walls, digits = np.asarray(mdp.walls), 3 if mdp.cols <= 8 else 1
+        arrows = ARROWS if _console().encoding.startswith("utf") else "^v<>"
+        cells = [
+            "#" if walls[s] else "end" if terminal[s] else f"{value[s]:.{digits}f} {arrows[policy[s]]}"
+            for s in range(mdp.num_states)
+        ]
+        width = max(map(len, cells)) + 2
+        for row in np.reshape(cells, (mdp.rows, mdp.cols)):
+            say("".join(cell.rjust(width) for cell in row))
+        return
+    shown = range(min(mdp.num_states, MOST_ROWS))
+    rows = ((model.states[s], f"{value[s]:.8g}", "(terminal)" if terminal[s] else model.actions[policy[s]]) for s in shown)
+    show_table(["state", "value", "action"], rows)
+    if mdp.num_states > MOST_ROWS:
+        say(f"... and {mdp.num_states - MOST_ROWS:,} more states; --out or --json gives them all")
+
+
+def show_models(models: Mapping[str, tuple[inspect.Signature, str]]) -> None:
+    """Print each model with its summary and its parameters."""
+    table = Table(box=None, show_header=False, pad_edge=False, padding=(0, 2, 1, 0))
+    for name, (signature, doc) in models.items():
+        defaults = ", ".join(p.name + f"={p.default!r}" * (p.default is not None) for p in signature.parameters.values())
+        table.add_row(Text(name, "bold"), Text.assemble(doc.splitlines()[0], "\n", (defaults, "dim")))
+    _console().print(table)

@@ -1,0 +1,74 @@
+"""Setting JAX up for the command: float64, a compilation cache, and any cluster."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import platformdirs
+from jax.experimental import multihost_utils
+
+
+def start(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
+    """Call this before anything is computed."""
+    jax.config.update("jax_enable_x64", True)
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("jaxdp"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    given = [x is not None for x in (coordinator, num_processes, process_id)]
+    if coordinator and num_processes and process_id is not None:
+        if process_id >= num_processes:
+            raise ValueError(f"--process-id must be below --num-processes, found {process_id}")
+        is_local = coordinator.startswith(("localhost:", "127.0.0.1:"))
+        jax.distributed.initialize(
+            coordinator,
+            num_processes,
+            process_id,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=coordinator if is_local else None,
+        )
+    elif int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
+        jax.distributed.initialize(coordinator)
+    elif any(given):
+        raise ValueError("a cluster needs all of --coordinator, --num-processes and --process-id")
+
+
+def is_leader() -> bool:
+    """Whether this is the one process that prints and writes."""
+    return jax.process_index() == 0
+
+
+def describe_devices() -> str:
+    """The devices, in words."""
+    text = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
+    return text + f" in {jax.process_count()} processes" * (jax.process_count() > 1)
+
+
+def leader_decides(decide: Callable[[], int]) -> int:
+    """Run `decide` in the leader, and give its answer, or its failure, to every process."""
+    if jax.process_count() == 1:
+        return decide()
+    answer = -1
+    try:
+        answer = decide() if is_leader() else 0
+    finally:
+        answer = int(multihost_utils.broadcast_one_to_all(np.int64(answer)))
+    if answer < 0:
+        raise ValueError("process 0 could not start; see its message")
+    return answer
+
+
+def from_leader(tree: Any) -> Any:
+    """The leader's arrays, in every process."""
+    return tree if jax.process_count() == 1 else multihost_utils.broadcast_one_to_all(tree)
+
+
+def to_host(tree: Any) -> Any:
+    """Whole NumPy arrays in every process."""
+
+    def fetch(x: Any) -> np.ndarray:
+        is_split = isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated)
+        return np.asarray(multihost_utils.process_allgather(x, tiled=True) if is_split else x)
+
+    return jax.tree.map(fetch, tree)

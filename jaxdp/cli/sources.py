@@ -1,0 +1,89 @@
+"""From the name of a model to the model."""
+
+import difflib
+import importlib
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+import jaxdp
+from jaxdp.cli.config import plain_name
+from jaxdp.core.checks import is_traced
+from jaxdp.files.labelled import Labelled
+
+
+class Source(NamedTuple):
+    """A named way to make a model from parameters."""
+
+    name: str
+    make: Callable[..., Any]
+
+    def build(self, parameters: dict[str, Any]) -> Labelled:
+        """The model for these parameters, which may be traced."""
+        signature = inspect.signature(self.make)
+        spelled = {plain_name(name): name for name in signature.parameters}
+        arguments = {k if k in signature.parameters else spelled.get(plain_name(k), k): x for k, x in parameters.items()}
+        if len(arguments) < len(parameters):
+            raise ValueError(f"a parameter is given twice, in different spellings, among {list(parameters)}")
+        try:
+            signature.bind(**arguments)
+        except TypeError as error:
+            known = ", ".join(signature.parameters) or "none"
+            raise ValueError(f"{self.name} {error}; its parameters are: {known}") from None
+        try:
+            made = self.make(**arguments)
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+            swept = ", ".join(name for name, x in arguments.items() if is_traced(x))
+            raise ValueError(f"{self.name} cannot be swept over {swept}: {str(error).splitlines()[0]}") from None
+        if not isinstance(made, jaxdp.MDP | Labelled):
+            raise ValueError(f"{self.name} must return a jaxdp model, found {type(made).__name__}")
+        return made if isinstance(made, Labelled) else Labelled.by_number(made)
+
+
+def find_source(name: str, folder: Path) -> Source:
+    """A built-in name, `gym:ID`, a file or `module:function`. Look in `folder`, then in the current one."""
+    if plain_name(name) in jaxdp.envs.__all__:
+        return Source(plain_name(name), getattr(jaxdp.envs, plain_name(name)))
+    if name.startswith("gym:"):
+        return Source(name, lambda **options: _gymnasium(name.removeprefix("gym:"), options))
+    for path in (folder / name, Path(name)):
+        if path.is_file():
+            return Source(name, lambda *, max_states=10**7: jaxdp.load(path, max_states=max_states))  # noqa: B023
+    module, _, function = name.rpartition(":")
+    if module and function.isidentifier():
+        return Source(name, _imported(module, function, folder))
+    close = difflib.get_close_matches(plain_name(name), jaxdp.envs.__all__, n=1)
+    hint = f"did you mean {close[0]}?" if close else "`jaxdp models` lists the built-in ones"
+    raise ValueError(f"there is no file or model {name!r}; {hint}")
+
+
+def _imported(module: str, function: str, folder: Path) -> Callable[..., Any]:
+    folders = [folder, Path()]
+    if module.endswith(".py"):
+        folders, module = [(base / module).parent for base in folders], Path(module).stem
+    sys.path[:0] = [str(base.resolve()) for base in folders]
+    try:
+        found = getattr(importlib.import_module(module), function, None)
+    except (ImportError, SyntaxError) as error:
+        raise ValueError(f"cannot import {module}: {error}") from None
+    if not callable(found):
+        raise ValueError(f"{module} has no function {function}")
+    return found
+
+
+def _gymnasium(identifier: str, options: dict[str, Any]) -> jaxdp.MDP:
+    try:
+        import gymnasium  # noqa: PLC0415, it is an optional dependency
+    except ImportError:
+        raise ValueError("gym: models need Gymnasium: pip install gymnasium") from None
+    if is_traced(options):
+        raise ValueError(f"the options of gym:{identifier} cannot be swept; put them under [parameters]")
+    try:
+        env = gymnasium.make(identifier, **options)
+    except (gymnasium.error.Error, TypeError, KeyError) as error:
+        raise ValueError(f"Gymnasium cannot make {identifier}: {error}") from None
+    return jaxdp.from_gymnasium(env)

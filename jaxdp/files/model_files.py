@@ -1,0 +1,77 @@
+"""`load` and `save`."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxdp.core.checks import MAX_STATES, is_traced
+from jaxdp.files.archive import read_archive, write_archive
+from jaxdp.files.labelled import Labelled
+from jaxdp.files.table_reader import read_table
+from jaxdp.files.table_writer import write_table
+from jaxdp.models.base import MDP
+
+
+def load(path: str | os.PathLike[str], *, max_states: int = MAX_STATES) -> Labelled:
+    """Read a model from a table (CSV or Parquet) or from an `.npz` that `save` wrote.
+
+    A table has one row for each transition, in the columns `state, action, next_state, probability,
+    reward`, and optionally `done` and `start`. Labels may be any numbers or words.
+
+    Returns:
+        `.mdp`, with `.states` and `.actions`: the file's labels in ascending order, so that
+        `value[i]` belongs to `states[i]`.
+    """
+    path = Path(path)
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no file {str(path)!r}")
+    read = read_archive if path.suffix.lower() == ".npz" else read_table
+    try:
+        return read(path, max_states)
+    except ValueError as error:
+        raise ValueError(f"{path.name}: {error}") from None
+
+
+def save(
+    path: str | os.PathLike[str],
+    mdp: MDP | Labelled,
+    *,
+    states: Sequence[Any] | None = None,
+    actions: Sequence[Any] | None = None,
+) -> None:
+    """Write a model as `.npz`, `.csv` or `.parquet`, whole or not at all.
+
+    An `.npz` gives back exactly the same arrays. A table lists each transition with its action's
+    expected reward, and gives back the same values up to rounding.
+
+    Args:
+        path: the file. Its suffix picks the format.
+        mdp: a model, or what `load` returned.
+        states: labels for the states; by default their numbers.
+        actions: labels for the actions.
+    """
+    path = Path(path)
+    if isinstance(mdp, Labelled):
+        states, actions = mdp.states if states is None else states, mdp.actions if actions is None else actions
+        mdp = mdp.mdp
+    if not isinstance(mdp, MDP) or is_traced(mdp) or mdp.start.ndim != 1 or not mdp.valid:
+        raise ValueError("mdp must be one valid, concrete jaxdp model")
+    if hasattr(mdp, "mesh"):
+        raise ValueError("mdp is split over devices; save the model that was passed to shard")
+    labelled = Labelled(mdp, _labels("states", states, mdp.num_states), _labels("actions", actions, mdp.num_actions))
+    writers = {".npz": write_archive, ".csv": write_table, ".parquet": write_table}
+    if path.suffix.lower() not in writers:
+        raise ValueError(f"path must end in {', '.join(writers)}, found {path.name!r}")
+    writers[path.suffix.lower()](path, labelled)
+
+
+def _labels(name: str, labels: Sequence[Any] | None, count: int) -> Sequence[Any]:
+    if labels is None:
+        return range(count)
+    array = np.asarray(labels)
+    if array.shape != (count,) or array.dtype.kind not in "iufU" or len(np.unique(array)) != count:
+        raise ValueError(f"{name} must be {count} different numbers or words")
+    return array.tolist()

@@ -1,0 +1,192 @@
+"""Pictures of solutions and sweeps. Each function draws on `ax`, or on new axes, and returns them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import BoundaryNorm
+from matplotlib.patches import Rectangle
+from matplotlib.ticker import MaxNLocator
+
+from jaxdp.analysis import optimal_actions
+from jaxdp.core.checks import Input
+from jaxdp.core.solution import Solution
+from jaxdp.models.base import MDP
+from jaxdp.models.grid import MOVES, GridMDP
+
+
+def _axes(ax: Axes | None) -> Axes:
+    return plt.subplots(layout="constrained")[1] if ax is None else ax
+
+
+def _plain(text: Any) -> str:
+    """Text that matplotlib will not read as mathematics."""
+    return str(text).replace("$", r"\$")
+
+
+def grid(
+    mdp: MDP,
+    solution: Solution | Input,
+    gamma: Input = None,
+    *,
+    policy: Input = None,
+    ax: Axes | None = None,
+    limits: tuple[float, float] | None = None,
+    colorbar: bool = True,
+) -> Axes:
+    """A gridworld's values, with an arrow for each action taken. Walls are grey, terminals ringed.
+
+    Args:
+        mdp: a gridworld.
+        solution: a `Solution`, or values `[S]`.
+        gamma: if given with a `Solution`, every action that ties for best has an arrow.
+        policy: actions `[S]`, or weights `[S, A]`, to draw in place of the solution's.
+        ax: where to draw.
+        limits: the range of the colours.
+        colorbar: whether to add the scale.
+    """
+    if not isinstance(mdp, GridMDP):
+        raise ValueError(f"mdp must be a gridworld, found {mdp!r}")
+    ax, shape = _axes(ax), (mdp.rows, mdp.cols)
+    if isinstance(solution, Solution):
+        if policy is None:
+            is_hard = gamma is not None and solution.policy.ndim == 1
+            policy = optimal_actions(mdp, solution, gamma) if is_hard else solution.policy
+        solution = solution.value
+    value, walls = np.asarray(solution, float).reshape(shape), np.asarray(mdp.walls).reshape(shape)
+    colours = plt.get_cmap("YlGnBu_r").with_extremes(bad="#f4c7c3")
+    low, high = limits or (None, None)
+    image = ax.imshow(np.ma.masked_where(walls | ~np.isfinite(value), value), cmap=colours, vmin=low, vmax=high)
+    ax.imshow(np.ma.masked_where(~walls, walls * 0.6), cmap="Greys", vmin=0, vmax=1)
+    if colorbar:
+        ax.figure.colorbar(image, ax=ax, label="value", shrink=0.85)
+    is_dark = np.isfinite(value) & (image.norm(value).filled(1) < 0.5)
+    ink = np.where(is_dark, "white", "black")
+    terminal = np.asarray(mdp.terminal).reshape(shape)
+    for row, col in np.argwhere(terminal & ~walls):
+        ax.add_patch(Rectangle((col - 0.42, row - 0.42), 0.84, 0.84, fill=False, edgecolor="crimson", linewidth=2))
+    has_numbers = max(shape) <= 8
+    if has_numbers:
+        for row, col in np.argwhere(~walls):
+            text = f"{value[row, col]:.3g}"
+            ax.text(col, row, text, ha="center", va="center", color=ink[row, col], fontsize=9 if max(shape) <= 5 else 7)
+    if policy is not None and max(shape) <= 64:
+        _arrows(ax, np.asarray(policy), ~terminal & np.isfinite(value), ink, inset=0.24 if has_numbers else 0.0)
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return ax
+
+
+def _arrows(ax: Axes, policy: np.ndarray, shown: np.ndarray, ink: np.ndarray, inset: float) -> None:
+    weights = (np.eye(4)[policy] if policy.ndim == 1 else policy.astype(float)).reshape(*shown.shape, 4)
+    weights = weights / np.maximum(weights.max(-1, keepdims=True), 1e-300)
+    row, col, action = np.nonzero((weights > 0.05) & shown[..., None])
+    down, right = np.array(MOVES)[action].T
+    length = (0.46 - inset) * weights[row, col, action]
+    ax.quiver(
+        col + inset * right, row + inset * down, length * right, length * down, color=ink[row, col].tolist(),
+        angles="xy", scale_units="xy", scale=1, units="xy", width=0.035 if inset else 0.06,
+        headwidth=4, headlength=3.5, headaxislength=3.2,
+    )  # fmt: skip
+
+
+def convergence(solutions: Solution | Mapping[str, Solution], *, exact: Input = None, ax: Axes | None = None) -> Axes:
+    """The change at each iteration on a log scale, or the sup-norm error if `exact` values are given.
+
+    Args:
+        solutions: one or several by name, each solved with `history`.
+        exact: `[S]`, the values to measure the error against.
+        ax: where to draw.
+    """
+    named = {"": solutions} if isinstance(solutions, Solution) else solutions
+    ax, lines = _axes(ax), []
+    for name, solution in named.items():
+        if solution.history is None:
+            raise ValueError(f"solution {name} has no history; solve with history=n")
+        curve = np.asarray(solution.history.residual)
+        if exact is not None:
+            finite = np.isfinite(exact)
+            curve = np.abs(np.asarray(solution.history.value)[:, finite] - np.asarray(exact)[finite]).max(1)
+        lines += ax.plot(np.arange(1, len(curve) + 1), np.where(curve > 0, curve, np.nan), marker=".")
+    ax.set(xlabel="iteration", ylabel="sup-norm change" if exact is None else "sup-norm error", yscale="log")
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.grid(alpha=0.3)
+    if any(named):
+        ax.legend(lines, list(map(_plain, named)))
+    return ax
+
+
+def _sorted(values: Input, axes: Mapping[str, Input], ndim: int) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Values over one or two axes, with each axis in ascending order."""
+    array, ticks = np.asarray(values), [np.asarray(axis) for axis in axes.values()]
+    shape = tuple(map(len, ticks))
+    if len(shape) not in (1, 2) or array.shape[: len(shape)] != shape or array.ndim != len(shape) + ndim:
+        raise ValueError(f"expected results over one or two axes, found shape {array.shape} for axes {shape}")
+    return array[np.ix_(*map(np.argsort, ticks))], list(map(np.sort, ticks))
+
+
+def heatmap(values: Input, axes: Mapping[str, Input], *, label: str = "", ax: Axes | None = None, **style: Any) -> Axes:
+    """One number for each setting of a sweep: a heatmap over two axes, or a curve over one.
+
+    Args:
+        values: what `sweep` returned for one scalar output.
+        axes: the sweep's axes. The first runs across.
+        label: the name of the quantity.
+        ax: where to draw.
+        **style: passed to `pcolormesh`.
+    """
+    array, ticks = _sorted(values, axes, 0)
+    ax, names = _axes(ax), list(map(_plain, axes))
+    if len(ticks) == 1:
+        ax.plot(ticks[0], array, marker=".")
+        ax.set(xlabel=names[0], ylabel=_plain(label))
+        ax.grid(alpha=0.3)
+        return ax
+    mesh = ax.pcolormesh(*ticks, np.ma.masked_invalid(array.T), shading="nearest", **style)
+    scale = ax.figure.colorbar(mesh, ax=ax, label=_plain(label))
+    if array.dtype.kind in "iu":
+        scale.locator = MaxNLocator(integer=True)
+        scale.minorticks_off()
+    ax.set(xlabel=names[0], ylabel=names[1])
+    return ax
+
+
+def policy_regions(optimal: Input) -> np.ndarray:
+    """Number the settings so that those with the same number share an optimal policy.
+
+    Args:
+        optimal: boolean `[..., S, A]`, `optimal_actions` at each setting.
+    """
+    optimal = np.asarray(optimal, bool)
+    settings = optimal.reshape(-1, optimal.shape[-2] * optimal.shape[-1])
+    sets, which = np.unique(settings, axis=0, return_inverse=True)
+    shared = np.zeros((0, *optimal.shape[-2:]), bool)
+    region = np.zeros(len(sets), int)
+    # Settings with few ties found the regions, and those with many join whichever they fit.
+    for i in np.argsort(sets.sum(1), kind="stable"):
+        actions = sets[i].reshape(optimal.shape[-2:])
+        fits = np.flatnonzero((shared & actions).any(-1).all(-1))
+        if not len(fits):
+            shared, fits = np.concatenate([shared, actions[None]]), np.array([len(shared)])
+        region[i] = fits[0]
+        shared[fits[0]] &= actions
+    _, first_seen, number = np.unique(region[which.ravel()], return_index=True, return_inverse=True)
+    return np.argsort(np.argsort(first_seen))[number].reshape(optimal.shape[:-2])
+
+
+def policy_changes(optimal: Input, axes: Mapping[str, Input], *, ax: Axes | None = None) -> Axes:
+    """Where over a sweep the optimal policy really changes. A flip between tied actions is no change.
+
+    Args:
+        optimal: `optimal_actions` at each setting, as `sweep` returns it.
+        axes: the sweep's axes.
+        ax: where to draw.
+    """
+    array, ticks = _sorted(optimal, axes, 2)
+    regions = policy_regions(array) + 1
+    count = int(regions.max())
+    colours = plt.get_cmap("tab10" if count <= 10 else "turbo", 10 if count <= 10 else count)
+    style = {"cmap": colours, "norm": BoundaryNorm(np.arange(count + 1) + 0.5, count)}
+    return heatmap(regions, dict(zip(axes, ticks, strict=True)), label="optimal policy number", ax=ax, **style)

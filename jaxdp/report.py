@@ -1,0 +1,227 @@
+"""The solver report: what was run, why, and how far to trust it, computed from the run itself."""
+
+import dataclasses
+import math
+import re
+import textwrap
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxdp.analysis import q_values
+from jaxdp.baseline import Comparison, compare
+from jaxdp.core.checks import MAX_STATES, Input
+from jaxdp.core.solution import Solution, Status
+from jaxdp.files.labelled import Labelled
+from jaxdp.files.writing import printable
+from jaxdp.models.base import MDP
+from jaxdp.solvers.arguments import check_model
+from jaxdp.solvers.automatic import choose_method, solve
+from jaxdp.solvers.evaluation import evaluate_policy
+
+
+class Section(NamedTuple):
+    """A heading and its paragraphs, in plain text."""
+
+    title: str
+    paragraphs: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """Five sections about one run. `print` it, or write its `markdown()`."""
+
+    sections: list[Section]
+    solution: Solution = dataclasses.field(repr=False)
+
+    def __str__(self) -> str:
+        def fill(paragraph: str) -> str:
+            return textwrap.fill(paragraph, 96, initial_indent="   ", subsequent_indent="   ")
+
+        return "\n\n".join(
+            "\n".join([f"{number}. {title}", *map(fill, paragraphs)])
+            for number, (title, paragraphs) in enumerate(self.sections, 1)
+        )
+
+    def markdown(self) -> str:
+        """The report as Markdown."""
+        parts = ["# Solver report"]
+        for number, (title, paragraphs) in enumerate(self.sections, 1):
+            parts += [f"## {number}. {title}", *(re.sub(r"[\\`*_<>\[\]|$&~]", r"\\\g<0>", p) for p in paragraphs)]
+        return "\n\n".join(parts) + "\n"
+
+
+def solver_report(
+    mdp: MDP | Labelled,
+    gamma: float,
+    solution: Solution | None = None,
+    *,
+    solver: Callable[..., Solution] = solve,
+    tol: float | None = None,
+    value: Input = None,
+    q: Input = None,
+    policy: Input = None,
+) -> Report:
+    """Explain and verify a run: the method, the start, the stop, the checks, and use as a baseline.
+
+    Args:
+        mdp: a model of at most 10^7 states, or what `load` returned.
+        gamma: the discount.
+        solution: the result of `solver(mdp, gamma, tol=tol)`, if that has been run already.
+        solver: `solve`, `value_iteration`, `policy_iteration` or `modified_policy_iteration`.
+        tol: the solver's tolerance.
+        value: a learner's values, to be measured as in `compare`.
+        q: a learner's Q table.
+        policy: a learner's policy.
+
+    >>> report = jaxdp.solver_report(jaxdp.envs.gridworld(4, 4), 0.9)
+    >>> [section.title for section in report.sections]
+    ['Method', 'Start', 'Stopping rule', 'Verification', 'As a baseline']
+    """
+    labelled = mdp if isinstance(mdp, Labelled) else None
+    model = mdp.mdp if isinstance(mdp, Labelled) else mdp
+    check_model(model)
+    if model.num_states > MAX_STATES:
+        raise ValueError(f"a report takes at most {MAX_STATES:,} states, found {model.num_states:,}")
+    solution = solver(model, gamma, tol=tol) if solution is None else solution
+    if solution.policy.shape != (model.num_states,) or solution.gain is not None:
+        raise ValueError("solution must be a discounted or episodic solution of mdp, with no temperature")
+    gamma = float(np.asarray(gamma, model.dtype))
+    name = getattr(solver, "func", solver).__name__.replace("_", " ")
+    run = _Run(labelled or Labelled.by_number(model), gamma, solution, name, tol)
+    has_learner = any(x is not None for x in (value, q, policy))
+    learner = compare(model, solution, gamma, value=value, q=q, policy=policy) if has_learner else None
+    sections = [
+        Section("Method", run.method()),
+        Section("Start", run.start()),
+        Section("Stopping rule", run.stopping()),
+        Section("Verification", run.verification()),
+        Section("As a baseline", run.baseline(learner)),
+    ]
+    return Report(sections, solution)
+
+
+def _largest(errors: np.ndarray) -> float:
+    return float(np.abs(errors).max(initial=0))
+
+
+def start_value(mdp: MDP, value: Input) -> float:
+    """`start @ value`, in which a state that is never a start may be worth `-inf`."""
+    start = np.asarray(mdp.start)
+    return float(start[start > 0] @ np.asarray(value)[start > 0])
+
+
+class _Run:
+    """The facts of one run, and the paragraphs that state them."""
+
+    def __init__(self, labelled: Labelled, gamma: float, solution: Solution, solver: str, tol: float | None) -> None:
+        self.labelled, self.mdp, self.gamma, self.solution = labelled, labelled.mdp, gamma, solution
+        self.solver, self.tol = solver, tol
+        self.value, self.bound = np.asarray(solution.value), float(solution.error_bound)
+        self.finite = np.isfinite(self.value)
+        self.has_numbers = not np.isnan(self.value).any()
+        self.first_change = _largest(np.asarray(self.mdp.reward_range()[1]))
+
+    def sweeps_to_shrink(self, factor: float) -> int:
+        """How many sweeps a contraction by gamma needs to shrink an error by this factor."""
+        return 1 if self.gamma == 0 or factor <= 1 else math.ceil(math.log(factor) / -math.log(self.gamma))
+
+    def method(self) -> list[str]:
+        mdp, choice = self.mdp, choose_method(self.mdp)
+        chosen = f"solve chose {choice.method}. {choice.reason}"
+        if self.solver != "solve":
+            chosen = f"You chose {self.solver}. solve would choose {choice.method}. {choice.reason}"
+        pace = "At gamma = 1 nothing limits the number of sweeps but the length of the episodes."
+        if self.gamma < 1:
+            pace = f"At gamma = {self.gamma:.10g}, value iteration may need {self.sweeps_to_shrink(10):,} sweeps for each digit."
+        costs = (
+            f"One sweep takes about {mdp.work:,} multiply-adds, and a direct policy evaluation about "
+            f"|S|^3 / 3 = {mdp.num_states**3 / 3:,.3g}. {pace}"
+        )
+        return [chosen, costs]
+
+    def start(self) -> list[str]:
+        method = choose_method(self.mdp).method if self.solver == "solve" else self.solver
+        if self.gamma == 1:
+            return [
+                "At gamma = 1 the start matters: a policy that never ends has no finite value, and a value "
+                "that is too high can stick in a free cycle. So the first policy comes from a search "
+                "backwards from the ends. Sweeps start from 0 where that is sound, and otherwise from that "
+                "policy's value, which is at most V*."
+            ]
+        first = "the policy that takes each state's best immediate reward" if method == "policy iteration" else "V = 0"
+        distance = _largest(self.value[self.finite])
+        return [
+            f"The default start is {first}. V = 0 is {distance:.3g} from the answer in the sup norm. Every start "
+            "leads to the same answer, since the backup is a contraction. One ten times as close (pass "
+            f"init) would save at most about {self.sweeps_to_shrink(10):,} sweeps."
+        ]
+
+    def stopping(self) -> list[str]:
+        solution, status = self.solution, Status(int(self.solution.status))
+        goal = "the default tolerance" if self.tol is None else f"tol = {self.tol:g}"
+        rule = f"The run stops when a bound on max|V - V*|, rounding included, meets {goal}."
+        taken = f"This run took {int(solution.iterations):,} iterations and {int(solution.sweeps):,} sweeps."
+        if self.gamma == 1:
+            theory = (
+                "Gamma = 1 is outside the contraction guarantee, so no number of sweeps can be predicted. The "
+                "bound relies on the episodes instead: the Bellman residual times their expected length, "
+                "which is limited by the cost of a step or verified for the greedy policy, with a checked "
+                "upper bound on V*."
+            )
+        else:
+            aim = self.tol or 1e-6 * min(1, self.first_change) or 1
+            predicted = self.sweeps_to_shrink(self.first_change / (1 - self.gamma) / aim)
+            theory = f"The contraction predicts at most {predicted:,} sweeps of value iteration from 0 to an error of {aim:.3g}."
+        outcome = f"Not converged: {status.name}, with error bound {self.bound:.3g}. {status.message}"
+        if solution.converged:
+            outcome = f"Converged: the sup-norm error is at most {self.bound:.3g}."
+        return [rule, f"{theory} {taken}", outcome]
+
+    def verification(self) -> list[str]:
+        if not self.has_numbers:
+            return ["There is no value to verify."]
+        mdp, finite, policy = self.mdp, self.finite, np.asarray(self.solution.policy)
+        best = np.asarray(q_values(mdp, self.value, self.gamma)).max(1)
+        own = evaluate_policy(mdp, policy, self.gamma)
+        gap = _largest(np.asarray(own.value)[finite] - self.value[finite])
+        agrees = gap <= 6 * self.bound + float(own.error_bound) < math.inf
+        verdict = "as the bounds allow" if agrees else "which the bounds do NOT confirm"
+        doomed = f" States worth -inf, which the bound leaves out: {(~finite).sum():,}." * (not finite.all())
+        return [
+            f"V{'*' * bool(self.solution.converged)} at the start is {start_value(mdp, self.value):.10g}, "
+            f"with error bound {self.bound:.3g}.{doomed}",
+            f"One more backup changes V by at most {_largest(best[finite] - self.value[finite]):.3g}.",
+            f"The greedy policy: {self._listed(policy)}.",
+            f"Evaluated independently, by a linear solve, that policy is worth {start_value(mdp, own.value):.10g} "
+            f"at the start. It differs from V by at most {gap:.3g}, {verdict}.",
+        ]
+
+    def _listed(self, policy: np.ndarray) -> str:
+        live = np.flatnonzero(~np.asarray(self.mdp.terminal))
+        states: Sequence[Any] = self.labelled.states
+        shown = [f"{printable(states[s])}: {printable(self.labelled.actions[policy[s]])}" for s in live[:16]]
+        return ", ".join(shown) + (f", and {len(live) - 16:,} more states" if len(live) > 16 else "")
+
+    def baseline(self, learner: Comparison | None) -> list[str]:
+        if not self.solution.converged:
+            return ["This run did not converge, so do not use it as a baseline."]
+        advice = (
+            f"A learner's error above {self.bound:.3g} is its own. Judge its policy by regret, not by matching "
+            "actions, since tied actions are equally good."
+        )
+        if learner is None:
+            return [advice, "To measure one, pass its value, q or policy to jaxdp.solver_report or jaxdp.compare."]
+        lines = [advice]
+        for name, error in (("values", learner.value_error), ("Q table", learner.q_error)):
+            if error is not None:
+                lines.append(f"The error of the learner's {name} is {float(error):.6g} in the sup norm.")
+        regret = np.asarray(learner.regret)
+        worst = printable(self.labelled.states[int(regret.argmax())])
+        lines.append(
+            f"The regret of its policy is {start_value(self.mdp, regret):.6g} at the start, and at most "
+            f"{regret.max():.6g}, in state {worst}. It may take a worse action in {int(learner.mistakes.sum()):,} of "
+            f"{self.mdp.num_states:,} states."
+        )
+        return lines
