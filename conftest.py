@@ -31,3 +31,17 @@ def _release_compiled_code():
     """Each compiled kernel holds memory maps, of which a process may have only so many."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def compilations():
+    """A list that gains an entry whenever XLA compiles."""
+    events = []
+
+    def note(event, _seconds, **_):
+        if event.endswith("backend_compile_duration"):
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(note)

@@ -29,9 +29,9 @@ from jaxdp.sweeps.sweep import sweep
 from jaxdp.sweeps.table import sweep_table
 
 __all__ = [
+    "MDP",
     "ConvergenceWarning",
     "History",
-    "MDP",
     "Options",
     "Solution",
     "Status",

@@ -28,7 +28,13 @@ class Comparison(NamedTuple):
 
 
 def compare(
-    mdp: MDP, solution: Solution, gamma: Input, *, value: Input = None, q: Input = None, policy: Input = None
+    mdp: MDP,
+    solution: Solution,
+    gamma: Input,
+    *,
+    value: Input = None,
+    q: Input = None,
+    policy: Input = None,
 ) -> Comparison:
     """The error and regret of a learner's values `[S]`, Q table `[S, A]` or policy.
 
@@ -56,7 +62,11 @@ def compare(
         table = q_values(mdp, value, gamma) if q is None else q
         policy = jnp.where(table.max(1) == -jnp.inf, solution.policy, table.argmax(1))
     own = evaluate_policy(mdp, policy, gamma)
-    taken = own.policy > 0 if own.policy.ndim == 2 else own.policy[:, None] == jnp.arange(mdp.num_actions)[None]
+    taken = (
+        own.policy > 0
+        if own.policy.ndim == 2
+        else own.policy[:, None] == jnp.arange(mdp.num_actions)[None]
+    )
     mistakes = (taken & ~optimal_actions(mdp, solution, gamma)).any(1) & ~mdp.terminal
     return Comparison(value_error, q_error, shortfall(solution, own), mistakes)
 

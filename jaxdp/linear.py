@@ -13,7 +13,7 @@ from jaxdp.core.reductions import is_single, norm, roundoff
 from jaxdp.models.base import MDP
 
 DIRECT_STATES = 128
-"""Up to this many states the matrix is built and factorised. Above, it is only ever applied."""
+"""Up to this many states the matrix is built and inverted. Above, it is only ever applied."""
 
 Operator = Callable[[Array], Array]
 
@@ -43,8 +43,14 @@ class System(NamedTuple):
         """What one sweep would add to `x`."""
         return self.rewards - self.apply(x)
 
+    def diagonal(self) -> Array:
+        """The diagonal of `I - discount * P`, as a sum, so that it keeps a tiny chance of leaving."""
+        numbers = jnp.arange(self.chain.num_states, dtype=self.chain.dtype)
+        leaving = self.chain.drift(numbers, lambda step: (step != 0).astype(step.dtype))[0]
+        return self.leak + self.discount * leaving
+
     def matrix(self) -> Array:
-        """`I - discount * P`. The diagonal is a sum, so that it keeps a tiny chance of leaving."""
+        """`I - discount * P`, with its diagonal summed in the same way."""
         identity = jnp.eye(self.chain.num_states, dtype=self.chain.dtype)
         moves = jax.vmap(self.carry, out_axes=1)(identity) * (1 - identity)
         return jnp.diag(self.leak + moves.sum(1)) - moves
@@ -74,17 +80,26 @@ def solve(
     """
     b = system.rewards
     chex.assert_shape(b, (system.chain.num_states,))
-    apply, carry = system.apply, system.carry
-    size: Operator = norm
+    apply, size = system.apply, norm
     if transpose:  # P contracts in the sup norm, and its transpose in the 1-norm.
-        apply, carry, size = transposed(apply, b), transposed(carry, b), _one_norm
+        apply, size = transposed(apply, b), _one_norm
     if len(b) <= DIRECT_STATES:
         matrix = system.matrix()
         x, error, sweeps = _refine_directly(matrix.T if transpose else matrix, apply, size, b)
     else:
+        # Dividing each equation by its diagonal takes the waiting out of a state that is slow to
+        # leave. In the transposed system that scales the unknowns.
+        diagonal = system.diagonal()
+        scale = 1 / jnp.where(diagonal > 0, diagonal, 1)
+        rows, columns = (jnp.ones_like(b), scale) if transpose else (scale, jnp.ones_like(b))
         x = jnp.zeros_like(b) if guess is None else jnp.where((b == 0).all(), 0, guess)
-        x, error, sweeps = _refine_iteratively(apply, carry, size, b, x, active, enough)
-    return Solved(x, error <= jnp.maximum(enough, (4e-3 if is_single(b) else 1e-6) * size(b)), sweeps)
+        b = rows * b
+        x, error, sweeps = _refine_iteratively(
+            lambda x: rows * apply(x), columns, size, b, x, active, enough
+        )
+    return Solved(
+        x, error <= jnp.maximum(enough, (4e-3 if is_single(b) else 1e-6) * size(b)), sweeps
+    )
 
 
 def transposed(operator: Operator, like: Array) -> Operator:
@@ -92,21 +107,37 @@ def transposed(operator: Operator, like: Array) -> Operator:
     return lambda y: jax.vjp(operator, jnp.zeros_like(like))[1](y)[0]
 
 
-def _one_norm(x: Array) -> Array:
-    return jnp.abs(x).sum()
+def _one_norm(array: Array) -> Array:
+    return jnp.abs(array).sum()
+
+
+def _inverse(matrix: Array) -> Array:
+    """Gauss-Jordan elimination. The diagonal dominates, so no pivoting is needed.
+
+    LAPACK is not used: on a CPU, its batched calls can deadlock when several run at once.
+    """
+    index = jnp.arange(len(matrix), dtype=jnp.int32)
+
+    def eliminate(k: Array, m: Array) -> Array:
+        is_pivot = index == k
+        row, column = (lax.dynamic_index_in_dim(m, k, axis, keepdims=False) for axis in (0, 1))
+        row = (jnp.where(is_pivot, 1, row) / lax.dynamic_index_in_dim(row, k))[None]
+        return jnp.where(
+            is_pivot[:, None], row, jnp.where(is_pivot[None], 0, m) - column[:, None] * row
+        )
+
+    return lax.fori_loop(0, len(matrix), eliminate, matrix)
 
 
 def _refine_directly(
     matrix: Array, apply: Operator, size: Operator, b: Array
 ) -> tuple[Array, Array, Array]:
-    factors, _, order = lax.linalg.lu(matrix)
+    inverse = _inverse(matrix)
 
     def refine(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         x, residual = state
-        y = residual[order][:, None]
-        y = lax.linalg.triangular_solve(factors, y, left_side=True, lower=True, unit_diagonal=True)
-        y = lax.linalg.triangular_solve(factors, y, left_side=True, lower=False)[:, 0]
-        x = x + jnp.where(jnp.isfinite(y), y, 0)
+        step = jnp.matmul(inverse, residual, precision=lax.Precision.HIGHEST)
+        x += jnp.where(jnp.isfinite(step), step, 0)
         return x, b - apply(x)
 
     rounds = 3 if is_single(b) else 2
@@ -124,7 +155,7 @@ class _Round(NamedTuple):
 
 def _refine_iteratively(
     apply: Operator,
-    carry: Operator,
+    columns: Array,
     size: Operator,
     b: Array,
     x: Array,
@@ -134,6 +165,9 @@ def _refine_iteratively(
     """Rounds of doubling length: sweeps, which never do harm, then BiCGSTAB if they were slow."""
     unit = roundoff(b)
     patience = 4 * len(b) + 1024
+
+    def carry(y: Array) -> Array:
+        return y - apply(columns * y)
 
     def goal(x: Array) -> Array:
         return jnp.maximum(enough, unit * size(x))
@@ -146,13 +180,15 @@ def _refine_iteratively(
         length = 16 << n
         live = ~old.finished
         step, sweeps = _sweep(carry, size, old.residual, goal(old.x) / 4, length, live)
-        swept = measured(old.x + step)
+        swept = measured(old.x + columns * step)
         slow = live & (swept[2] > old.error / 256) & (swept[2] > 4 * goal(swept[0]))
 
         def accelerate() -> tuple[tuple[Array, Array, Array], Array]:
             x, residual, error = swept
-            step, count = _bicgstab(carry, size, residual / error, goal(x) / error / 4, length, slow)
-            tried = measured(x + error * step)
+            step, count = _bicgstab(
+                carry, size, residual / error, goal(x) / error / 4, length, slow
+            )
+            tried = measured(x + error * columns * step)
             keep = tried[2] < error / 2
             return jax.tree.map(lambda p, q: jnp.where(keep, p, q), tried, swept), count
 
@@ -218,12 +254,21 @@ def _bicgstab(
         direction = residual + (rho / old.rho) * (alpha / omega) * (old.direction - omega * along)
         best = jnp.where(error < old.best_error, x, old.best)
         return _Krylov(
-            x, residual, direction, rho, error, best, jnp.fmin(error, old.best_error), old.sweeps + 2
+            x,
+            residual,
+            direction,
+            rho,
+            error,
+            best,
+            jnp.fmin(error, old.best_error),
+            old.sweeps + 2,
         )
 
     def unfinished(n: Array, state: _Krylov) -> Array:
         return live & (n < length) & (state.error > goal) & (state.error < 1 / roundoff(b))
 
     zero, one = jnp.zeros_like(b), jnp.ones((), b.dtype)
-    end = repeat(unfinished, step, _Krylov(zero, b, b, dot(shadow, b), one, zero, one, jnp.int32(0)))
+    end = repeat(
+        unfinished, step, _Krylov(zero, b, b, dot(shadow, b), one, zero, one, jnp.int32(0))
+    )
     return end.best, end.sweeps

@@ -58,7 +58,9 @@ def grid(
     value, walls = np.asarray(solution, float).reshape(shape), np.asarray(mdp.walls).reshape(shape)
     colours = plt.get_cmap("YlGnBu_r").with_extremes(bad="#f4c7c3")
     low, high = limits or (None, None)
-    image = ax.imshow(np.ma.masked_where(walls | ~np.isfinite(value), value), cmap=colours, vmin=low, vmax=high)
+    image = ax.imshow(
+        np.ma.masked_where(walls | ~np.isfinite(value), value), cmap=colours, vmin=low, vmax=high
+    )
     ax.imshow(np.ma.masked_where(~walls, walls * 0.6), cmap="Greys", vmin=0, vmax=1)
     if colorbar:
         ax.figure.colorbar(image, ax=ax, label="value", shrink=0.85)
@@ -66,21 +68,41 @@ def grid(
     ink = np.where(is_dark, "white", "black")
     terminal = np.asarray(mdp.terminal).reshape(shape)
     for row, col in np.argwhere(terminal & ~walls):
-        ax.add_patch(Rectangle((col - 0.42, row - 0.42), 0.84, 0.84, fill=False, edgecolor="crimson", linewidth=2))
+        ax.add_patch(
+            Rectangle(
+                (col - 0.42, row - 0.42), 0.84, 0.84, fill=False, edgecolor="crimson", linewidth=2
+            )
+        )
     has_numbers = max(shape) <= 8
     if has_numbers:
         for row, col in np.argwhere(~walls):
             text = f"{value[row, col]:.3g}"
-            ax.text(col, row, text, ha="center", va="center", color=ink[row, col], fontsize=9 if max(shape) <= 5 else 7)
+            ax.text(
+                col,
+                row,
+                text,
+                ha="center",
+                va="center",
+                color=ink[row, col],
+                fontsize=9 if max(shape) <= 5 else 7,
+            )
     if policy is not None and max(shape) <= 64:
-        _arrows(ax, np.asarray(policy), ~terminal & np.isfinite(value), ink, inset=0.24 if has_numbers else 0.0)
+        _arrows(
+            ax,
+            np.asarray(policy),
+            ~terminal & np.isfinite(value),
+            ink,
+            inset=0.24 if has_numbers else 0.0,
+        )
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return ax
 
 
 def _arrows(ax: Axes, policy: np.ndarray, shown: np.ndarray, ink: np.ndarray, inset: float) -> None:
-    weights = (np.eye(4)[policy] if policy.ndim == 1 else policy.astype(float)).reshape(*shown.shape, 4)
+    weights = (np.eye(4)[policy] if policy.ndim == 1 else policy.astype(float)).reshape(
+        *shown.shape, 4
+    )
     weights = weights / np.maximum(weights.max(-1, keepdims=True), 1e-300)
     row, col, action = np.nonzero((weights > 0.05) & shown[..., None])
     down, right = np.array(MOVES)[action].T
@@ -92,7 +114,9 @@ def _arrows(ax: Axes, policy: np.ndarray, shown: np.ndarray, ink: np.ndarray, in
     )  # fmt: skip
 
 
-def convergence(solutions: Solution | Mapping[str, Solution], *, exact: Input = None, ax: Axes | None = None) -> Axes:
+def convergence(
+    solutions: Solution | Mapping[str, Solution], *, exact: Input = None, ax: Axes | None = None
+) -> Axes:
     """The change at each iteration on a log scale, or the sup-norm error if `exact` values are given.
 
     Args:
@@ -108,9 +132,17 @@ def convergence(solutions: Solution | Mapping[str, Solution], *, exact: Input = 
         curve = np.asarray(solution.history.residual)
         if exact is not None:
             finite = np.isfinite(exact)
-            curve = np.abs(np.asarray(solution.history.value)[:, finite] - np.asarray(exact)[finite]).max(1)
-        lines += ax.plot(np.arange(1, len(curve) + 1), np.where(curve > 0, curve, np.nan), marker=".")
-    ax.set(xlabel="iteration", ylabel="sup-norm change" if exact is None else "sup-norm error", yscale="log")
+            curve = np.abs(
+                np.asarray(solution.history.value)[:, finite] - np.asarray(exact)[finite]
+            ).max(1)
+        lines += ax.plot(
+            np.arange(1, len(curve) + 1), np.where(curve > 0, curve, np.nan), marker="."
+        )
+    ax.set(
+        xlabel="iteration",
+        ylabel="sup-norm change" if exact is None else "sup-norm error",
+        yscale="log",
+    )
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.grid(alpha=0.3)
     if any(named):
@@ -118,16 +150,31 @@ def convergence(solutions: Solution | Mapping[str, Solution], *, exact: Input = 
     return ax
 
 
-def _sorted(values: Input, axes: Mapping[str, Input], ndim: int) -> tuple[np.ndarray, list[np.ndarray]]:
+def _sorted(
+    values: Input, axes: Mapping[str, Input], ndim: int
+) -> tuple[np.ndarray, list[np.ndarray]]:
     """Values over one or two axes, with each axis in ascending order."""
     array, ticks = np.asarray(values), [np.asarray(axis) for axis in axes.values()]
     shape = tuple(map(len, ticks))
-    if len(shape) not in (1, 2) or array.shape[: len(shape)] != shape or array.ndim != len(shape) + ndim:
-        raise ValueError(f"expected results over one or two axes, found shape {array.shape} for axes {shape}")
+    if (
+        len(shape) not in (1, 2)
+        or array.shape[: len(shape)] != shape
+        or array.ndim != len(shape) + ndim
+    ):
+        raise ValueError(
+            f"expected results over one or two axes, found shape {array.shape} for axes {shape}"
+        )
     return array[np.ix_(*map(np.argsort, ticks))], list(map(np.sort, ticks))
 
 
-def heatmap(values: Input, axes: Mapping[str, Input], *, label: str = "", ax: Axes | None = None, **style: Any) -> Axes:
+def heatmap(
+    values: Input,
+    axes: Mapping[str, Input],
+    *,
+    label: str = "",
+    ax: Axes | None = None,
+    **style: Any,
+) -> Axes:
     """One number for each setting of a sweep: a heatmap over two axes, or a curve over one.
 
     Args:
@@ -189,4 +236,6 @@ def policy_changes(optimal: Input, axes: Mapping[str, Input], *, ax: Axes | None
     count = int(regions.max())
     colours = plt.get_cmap("tab10" if count <= 10 else "turbo", 10 if count <= 10 else count)
     style = {"cmap": colours, "norm": BoundaryNorm(np.arange(count + 1) + 0.5, count)}
-    return heatmap(regions, dict(zip(axes, ticks, strict=True)), label="optimal policy number", ax=ax, **style)
+    return heatmap(
+        regions, dict(zip(axes, ticks, strict=True)), label="optimal policy number", ax=ax, **style
+    )

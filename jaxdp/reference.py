@@ -105,5 +105,7 @@ def gridworld(
             for dr, dc, chance in ways:
                 r, c = row + dr, col + dc
                 is_free = 0 <= r < rows and 0 <= c < cols and not walls[r, c]
-                transitions[cells[row, col], action, cells[r, c] if is_free else cells[row, col]] += chance
+                transitions[
+                    cells[row, col], action, cells[r, c] if is_free else cells[row, col]
+                ] += chance
     return transitions, transitions @ np.where(walls, 0, rewards).ravel()

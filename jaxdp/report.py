@@ -48,7 +48,10 @@ class Report:
         """The report as Markdown."""
         parts = ["# Solver report"]
         for number, (title, paragraphs) in enumerate(self.sections, 1):
-            parts += [f"## {number}. {title}", *(re.sub(r"[\\`*_<>\[\]|$&~]", r"\\\g<0>", p) for p in paragraphs)]
+            parts += [
+                f"## {number}. {title}",
+                *(re.sub(r"[\\`*_<>\[\]|$&~]", r"\\\g<0>", p) for p in paragraphs),
+            ]
         return "\n\n".join(parts) + "\n"
 
 
@@ -83,15 +86,21 @@ def solver_report(
     model = mdp.mdp if isinstance(mdp, Labelled) else mdp
     check_model(model)
     if model.num_states > MAX_STATES:
-        raise ValueError(f"a report takes at most {MAX_STATES:,} states, found {model.num_states:,}")
+        raise ValueError(
+            f"a report takes at most {MAX_STATES:,} states, found {model.num_states:,}"
+        )
     solution = solver(model, gamma, tol=tol) if solution is None else solution
     if solution.policy.shape != (model.num_states,) or solution.gain is not None:
-        raise ValueError("solution must be a discounted or episodic solution of mdp, with no temperature")
+        raise ValueError(
+            "solution must be a discounted or episodic solution of mdp, with no temperature"
+        )
     gamma = float(np.asarray(gamma, model.dtype))
     name = getattr(solver, "func", solver).__name__.replace("_", " ")
     run = _Run(labelled or Labelled.by_number(model), gamma, solution, name, tol)
     has_learner = any(x is not None for x in (value, q, policy))
-    learner = compare(model, solution, gamma, value=value, q=q, policy=policy) if has_learner else None
+    learner = (
+        compare(model, solution, gamma, value=value, q=q, policy=policy) if has_learner else None
+    )
     sections = [
         Section("Method", run.method()),
         Section("Start", run.start()),
@@ -115,7 +124,9 @@ def start_value(mdp: MDP, value: Input) -> float:
 class _Run:
     """The facts of one run, and the paragraphs that state them."""
 
-    def __init__(self, labelled: Labelled, gamma: float, solution: Solution, solver: str, tol: float | None) -> None:
+    def __init__(
+        self, labelled: Labelled, gamma: float, solution: Solution, solver: str, tol: float | None
+    ) -> None:
         self.labelled, self.mdp, self.gamma, self.solution = labelled, labelled.mdp, gamma, solution
         self.solver, self.tol = solver, tol
         self.value, self.bound = np.asarray(solution.value), float(solution.error_bound)
@@ -125,7 +136,11 @@ class _Run:
 
     def sweeps_to_shrink(self, factor: float) -> int:
         """How many sweeps a contraction by gamma needs to shrink an error by this factor."""
-        return 1 if self.gamma == 0 or factor <= 1 else math.ceil(math.log(factor) / -math.log(self.gamma))
+        return (
+            1
+            if self.gamma == 0 or factor <= 1
+            else math.ceil(math.log(factor) / -math.log(self.gamma))
+        )
 
     def method(self) -> list[str]:
         mdp, choice = self.mdp, choose_method(self.mdp)
@@ -150,7 +165,11 @@ class _Run:
                 "backwards from the ends. Sweeps start from 0 where that is sound, and otherwise from that "
                 "policy's value, which is at most V*."
             ]
-        first = "the policy that takes each state's best immediate reward" if method == "policy iteration" else "V = 0"
+        first = (
+            "the policy that takes each state's best immediate reward"
+            if method == "policy iteration"
+            else "V = 0"
+        )
         distance = _largest(self.value[self.finite])
         return [
             f"The default start is {first}. V = 0 is {distance:.3g} from the answer in the sup norm. Every start "
@@ -174,7 +193,9 @@ class _Run:
             aim = self.tol or 1e-6 * min(1, self.first_change) or 1
             predicted = self.sweeps_to_shrink(self.first_change / (1 - self.gamma) / aim)
             theory = f"The contraction predicts at most {predicted:,} sweeps of value iteration from 0 to an error of {aim:.3g}."
-        outcome = f"Not converged: {status.name}, with error bound {self.bound:.3g}. {status.message}"
+        outcome = (
+            f"Not converged: {status.name}, with error bound {self.bound:.3g}. {status.message}"
+        )
         if solution.converged:
             outcome = f"Converged: the sup-norm error is at most {self.bound:.3g}."
         return [rule, f"{theory} {taken}", outcome]
@@ -188,7 +209,9 @@ class _Run:
         gap = _largest(np.asarray(own.value)[finite] - self.value[finite])
         agrees = gap <= 6 * self.bound + float(own.error_bound) < math.inf
         verdict = "as the bounds allow" if agrees else "which the bounds do NOT confirm"
-        doomed = f" States worth -inf, which the bound leaves out: {(~finite).sum():,}." * (not finite.all())
+        doomed = f" States worth -inf, which the bound leaves out: {(~finite).sum():,}." * (
+            not finite.all()
+        )
         return [
             f"V{'*' * bool(self.solution.converged)} at the start is {start_value(mdp, self.value):.10g}, "
             f"with error bound {self.bound:.3g}.{doomed}",
@@ -201,8 +224,13 @@ class _Run:
     def _listed(self, policy: np.ndarray) -> str:
         live = np.flatnonzero(~np.asarray(self.mdp.terminal))
         states: Sequence[Any] = self.labelled.states
-        shown = [f"{printable(states[s])}: {printable(self.labelled.actions[policy[s]])}" for s in live[:16]]
-        return ", ".join(shown) + (f", and {len(live) - 16:,} more states" if len(live) > 16 else "")
+        shown = [
+            f"{printable(states[s])}: {printable(self.labelled.actions[policy[s]])}"
+            for s in live[:16]
+        ]
+        return ", ".join(shown) + (
+            f", and {len(live) - 16:,} more states" if len(live) > 16 else ""
+        )
 
     def baseline(self, learner: Comparison | None) -> list[str]:
         if not self.solution.converged:
@@ -212,11 +240,16 @@ class _Run:
             "actions, since tied actions are equally good."
         )
         if learner is None:
-            return [advice, "To measure one, pass its value, q or policy to jaxdp.solver_report or jaxdp.compare."]
+            return [
+                advice,
+                "To measure one, pass its value, q or policy to jaxdp.solver_report or jaxdp.compare.",
+            ]
         lines = [advice]
         for name, error in (("values", learner.value_error), ("Q table", learner.q_error)):
             if error is not None:
-                lines.append(f"The error of the learner's {name} is {float(error):.6g} in the sup norm.")
+                lines.append(
+                    f"The error of the learner's {name} is {float(error):.6g} in the sup norm."
+                )
         regret = np.asarray(learner.regret)
         worst = printable(self.labelled.states[int(regret.argmax())])
         lines.append(

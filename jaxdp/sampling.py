@@ -38,7 +38,9 @@ def sample_step(mdp: MDP, state: Input, action: Input, key: Array) -> Step:
 
     def index(name: str, x: Input, count: int) -> Input:
         rule = f"from 0 to {count - 1}"
-        return checks.scalar(name, x, jnp.int32, lambda n: (n >= 0) & (n < count) & (n % 1 == 0), rule)
+        return checks.scalar(
+            name, x, jnp.int32, lambda n: (n >= 0) & (n < count) & (n % 1 == 0), rule
+        )
 
     state, action = index("state", state, mdp.num_states), index("action", action, mdp.num_actions)
     return _step(mdp, state, action, key, checks.valid)
@@ -58,7 +60,9 @@ def _draw(key: Array, chances: Array) -> Array:
     return jax.random.choice(key, len(chances), p=lax.stop_gradient(chances)).astype(jnp.int32)
 
 
-def sample_trajectory(mdp: MDP, policy: Input, key: Array, steps: int, *, start: Input = None) -> Step:
+def sample_trajectory(
+    mdp: MDP, policy: Input, key: Array, steps: int, *, start: Input = None
+) -> Step:
     """Follow a policy for one episode, cut or padded to `steps`. `vmap` over keys for many.
 
     Args:
@@ -80,7 +84,9 @@ def sample_trajectory(mdp: MDP, policy: Input, key: Array, steps: int, *, start:
 
 
 @functools.partial(jax.jit, static_argnames="steps")
-def _trajectory(mdp: MDP, policy: Array, key: Array, start: Array, valid: Array, steps: int) -> Step:
+def _trajectory(
+    mdp: MDP, policy: Array, key: Array, start: Array, valid: Array, steps: int
+) -> Step:
     def advance(carry: tuple[Array, Array], key: Array) -> tuple[tuple[Array, Array], Step]:
         state, over = carry
         choose, move = jax.random.split(key)
@@ -91,4 +97,6 @@ def _trajectory(mdp: MDP, policy: Array, key: Array, start: Array, valid: Array,
         return (step.next_state, step.done), step
 
     first, rest = jax.random.split(key)
-    return lax.scan(advance, (_draw(first, start), jnp.bool_(False)), jax.random.split(rest, steps))[1]
+    return lax.scan(
+        advance, (_draw(first, start), jnp.bool_(False)), jax.random.split(rest, steps)
+    )[1]

@@ -102,11 +102,16 @@ def optimum(table, gamma):
             if all(max(qs.values()) == v for qs, v in zip(q, value, strict=True)):
                 return Answer(value)
             chain = [rows[max(qs, key=qs.get)] for rows, qs in zip(table, q, strict=True)]
-    values = [chain_value(chain, 1) for chain in itertools.product(*(rows.values() for rows in table))]
+    values = [
+        chain_value(chain, 1) for chain in itertools.product(*(rows.values() for rows in table))
+    ]
     flat = [v for value in values for v in value]
     can_end = any(sum(row.moves.values()) < 1 for rows in table for row in rows.values())
     return Answer(
-        [max((v for v in column if v == v), default=math.nan) for column in zip(*values, strict=True)],
+        [
+            max((v for v in column if v == v), default=math.nan)
+            for column in zip(*values, strict=True)
+        ],
         unbounded=math.inf in flat,
         cancelling=any(v != v for v in flat),
         has_end=can_end or any(abs(v) < math.inf for v in flat),

@@ -15,7 +15,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from experiments.benchmark.workloads import TOL, Grid, GridSweep, Inventory, Lists, Stored, Workload
+from experiments.benchmark.workloads import (
+    TOL,
+    Grid,
+    GridSweep,
+    Inventory,
+    Lists,
+    Stored,
+    Workload,
+    grid,
+    random_dense,
+)
 
 Solve = Callable[[], tuple[float, np.ndarray]]
 
@@ -64,10 +74,15 @@ def _jaxdp(method: str, workload: Workload) -> Solve:
         side, axes = workload.side, workload.axes
 
         def values(gamma: Any, slip: Any) -> Any:
-            return jaxdp.value_iteration(jaxdp.envs.gridworld(side, side, slip=slip), gamma, tol=TOL).value
+            return jaxdp.value_iteration(
+                jaxdp.envs.gridworld(side, side, slip=slip), gamma, tol=TOL
+            ).value
 
         plain = jax.jit(jax.vmap(jax.vmap(values, (None, 0)), (0, None)))
-        sweeps = {"sweep": lambda: jaxdp.sweep(values, axes), "plain vmap": lambda: plain(*axes.values())}
+        sweeps = {
+            "sweep": lambda: jaxdp.sweep(values, axes),
+            "plain vmap": lambda: plain(*axes.values()),
+        }
         call = sweeps[method]
     else:
         # Tabulating a function model is part of solving it, so that goes on the clock.
@@ -75,7 +90,9 @@ def _jaxdp(method: str, workload: Workload) -> Solve:
         options = {"tabulate": False} if method == "matrix-free" else {}
 
         def call() -> Any:
-            solution = jaxdp.solve(stored or build_model(workload, **options), workload.gamma, tol=TOL)
+            solution = jaxdp.solve(
+                stored or build_model(workload, **options), workload.gamma, tol=TOL
+            )
             assert solution.converged
             return solution.value
 
@@ -86,7 +103,8 @@ def _jaxdp(method: str, workload: Workload) -> Solve:
     return solve
 
 
-def _quantecon(method: str, dense: bool, workload: GridSweep | Grid | Stored) -> Solve:
+@functools.cache
+def _quantecon_models(dense: bool, workload: GridSweep | Grid | Stored) -> list[Any]:
     from quantecon.markov import DiscreteDP
     from scipy import sparse
 
@@ -98,25 +116,32 @@ def _quantecon(method: str, dense: bool, workload: GridSweep | Grid | Stored) ->
         entries = lists.probabilities.ravel(), (np.repeat(pairs, length), lists.next_states.ravel())
         matrix = sparse.csr_matrix(entries, shape=(len(pairs), states))
         if dense:
-            return DiscreteDP(lists.rewards, matrix.toarray().reshape(states, actions, states), gamma)
+            return DiscreteDP(
+                lists.rewards, matrix.toarray().reshape(states, actions, states), gamma
+            )
         return DiscreteDP(lists.rewards.ravel(), matrix, gamma, *np.divmod(pairs, actions))
 
-    # Its values are within epsilon / 2 of the truth.
-    options = {"method": method, "epsilon": 2 * TOL, "max_iter": 10**7}
-    problems = [build(*problem) for problem in workload.problems()]
-    for warm_up in (next(GridSweep(2, 1).problems()), (Lists(None, np.ones((1, 1, 1)), np.ones((1, 1))), 0.5)):
-        build(*warm_up).solve(**options)
+    for tiny in (grid(2, 0.1), random_dense(2, 2)):  # Numba compiles outside the clock.
+        for method in ("vi", "mpi", "pi"):
+            build(tiny, 0.5).solve(method)
+    return [build(*problem) for problem in workload.problems()]
+
+
+def _quantecon(method: str, dense: bool, workload: GridSweep | Grid | Stored) -> Solve:
+    models = _quantecon_models(dense, workload)
 
     def solve() -> tuple[float, np.ndarray]:
-        seconds, results = _timed(lambda: [problem.solve(**options) for problem in problems])
+        # Its values are within epsilon / 2 of the truth.
+        seconds, results = _timed(
+            lambda: [model.solve(method, epsilon=2 * TOL, max_iter=10**7) for model in models]
+        )
         return seconds, np.concatenate([result.v for result in results])
 
     return solve
 
 
-def _mdpsolver(algorithm: str, update: str, parallel: bool, workload: GridSweep | Grid | Stored) -> Solve:
-    import mdpsolver
-
+@functools.cache
+def _mdpsolver_rows(workload: GridSweep | Grid | Stored) -> list[tuple[dict[str, Any], float]]:
     converted: dict[int, dict[str, Any]] = {}
     problems = list(workload.problems())
     for lists, _ in problems:
@@ -125,20 +150,37 @@ def _mdpsolver(algorithm: str, update: str, parallel: bool, workload: GridSweep 
             if lists.next_states is not None:
                 rows = _merged(lists.next_states, rows["tranMatWithZeros"])
             converted[id(lists)] = {"rewards": lists.rewards.tolist(), **rows}
+    return [(converted[id(lists)], gamma) for lists, gamma in problems]
 
-    def build(lists: Lists, gamma: float) -> Any:
-        model = mdpsolver.model()
-        model.mdp(discount=gamma, **converted[id(lists)])
-        return model
 
-    unsolved = [build(*problem) for problem in problems]
+def _mdpsolver_models(workload: GridSweep | Grid | Stored) -> list[Any]:
+    import mdpsolver
+
+    models = []
+    for rows, gamma in _mdpsolver_rows(workload):
+        models.append(mdpsolver.model())
+        models[-1].mdp(discount=gamma, **rows)
+    return models
+
+
+_unsolved_models = functools.cache(_mdpsolver_models)
+
+
+def _mdpsolver(
+    algorithm: str, update: str, parallel: bool, workload: GridSweep | Grid | Stored
+) -> Solve:
+    unsolved = [_unsolved_models(workload)]
+    options = {
+        "algorithm": algorithm,
+        "update": update,
+        "parallel": parallel,
+        "makeFinalCheck": False,
+    }
 
     def solve() -> tuple[float, np.ndarray]:
         # A solved model would start from its answer, so each run needs new ones.
-        models = unsolved.copy() or [build(*problem) for problem in problems]
-        unsolved.clear()
-        options = {"algorithm": algorithm, "update": update, "parallel": parallel, "tolerance": TOL}
-        seconds, _ = _timed(lambda: [model.solve(**options) for model in models])
+        models = unsolved.pop() if unsolved else _mdpsolver_models(workload)
+        seconds, _ = _timed(lambda: [model.solve(tolerance=TOL, **options) for model in models])
         return seconds, np.concatenate([model.getValueVector() for model in models])
 
     return solve
@@ -154,7 +196,9 @@ def _merged(next_states: np.ndarray, probabilities: Any) -> dict[str, Any]:
                 row[column] = row.get(column, 0) + chance
         return row
 
-    rows = [list(map(merge, *state)) for state in zip(next_states.tolist(), probabilities, strict=True)]
+    rows = [
+        list(map(merge, *state)) for state in zip(next_states.tolist(), probabilities, strict=True)
+    ]
     return {
         "tranMatColumns": [[list(row) for row in state] for state in rows],
         "tranMatProbs": [[list(row.values()) for row in state] for state in rows],
@@ -166,7 +210,9 @@ def _mdpax(method: str, workload: Inventory) -> Solve:
 
     jax.config.update("jax_enable_x64", True)
     from mdpax import solvers
-    from mdpax.problems.perishable_inventory.de_moor_single_product import DeMoorSingleProductPerishable
+    from mdpax.problems.perishable_inventory.de_moor_single_product import (
+        DeMoorSingleProductPerishable,
+    )
 
     problem = DeMoorSingleProductPerishable(max_useful_life=workload.life)
     solver = getattr(solvers, method)(problem=problem, gamma=workload.gamma, epsilon=TOL, verbose=0)
@@ -182,24 +228,53 @@ def _mdpax(method: str, workload: Inventory) -> Solve:
 
 def ours(workload: Workload) -> list[Contender]:
     """The call whose time is reported, and then any other that is shown beside it."""
-    methods = {GridSweep: ["sweep", "plain vmap"], Inventory: ["solve", "matrix-free"]}.get(type(workload), ["solve"])
+    methods = {GridSweep: ["sweep", "plain vmap"], Inventory: ["solve", "matrix-free"]}.get(
+        type(workload), ["solve"]
+    )
     return [Contender("jaxdp", method, functools.partial(_jaxdp, method)) for method in methods]
 
 
 def peers(workload: Workload) -> list[Contender]:
     """Every method of every peer that takes this workload."""
     if isinstance(workload, Inventory):
-        methods = {"VI": "ValueIteration", "semi-async VI": "SemiAsyncValueIteration", "PI": "PolicyIteration"}
-        return [Contender("mdpax", name, functools.partial(_mdpax, cls)) for name, cls in methods.items()]
+        methods = {
+            "VI": "ValueIteration",
+            "semi-async VI": "SemiAsyncValueIteration",
+            "PI": "PolicyIteration",
+        }
+        return [
+            Contender("mdpax", name, functools.partial(_mdpax, cls))
+            for name, cls in methods.items()
+        ]
     is_tiny = isinstance(workload, GridSweep) and workload.side <= 8
     quantecon = [
-        Contender("quantecon", method.upper() + ", dense" * dense, functools.partial(_quantecon, method, dense))
+        Contender(
+            "quantecon",
+            method.upper() + ", dense" * dense,
+            functools.partial(_quantecon, method, dense),
+        )
         for method in ("mpi", "vi", "pi")
         for dense in ([True, False] if is_tiny else [False])
     ]
-    styles = [("standard", False, ""), ("standard", True, ", parallel"), ("gs", False, ", in place")]
+    styles = [
+        ("standard", False, ""),
+        ("standard", True, ", parallel"),
+        ("gs", False, ", in place"),
+    ]
     return quantecon + [
-        Contender("mdpsolver", algorithm.upper() + label, functools.partial(_mdpsolver, algorithm, update, parallel))
+        Contender(
+            "mdpsolver",
+            algorithm.upper() + label,
+            functools.partial(_mdpsolver, algorithm, update, parallel),
+        )
         for algorithm in ("vi", "mpi", "pi")
         for update, parallel, label in styles
     ]
+
+
+def build_once(library: str, workload: Any) -> None:
+    """Build a peer's models now, for the copies of this process that will try its methods."""
+    if library == "quantecon":
+        _quantecon_models(False, workload)
+    elif library == "mdpsolver":
+        _unsolved_models(workload)

@@ -27,7 +27,9 @@ def grid(side: int, slip: float) -> Lists:
     next_states[-1] = side * side - 1
     rewards = np.full((side * side, 4), -1.0)
     rewards[-1] = 0
-    return Lists(next_states, np.broadcast_to([1 - slip, slip / 2, slip / 2], next_states.shape), rewards)
+    return Lists(
+        next_states, np.broadcast_to([1 - slip, slip / 2, slip / 2], next_states.shape), rewards
+    )
 
 
 def random_sparse(states: int, actions: int, successors: int) -> Lists:
@@ -42,7 +44,9 @@ def random_sparse(states: int, actions: int, successors: int) -> Lists:
 def random_dense(states: int, actions: int) -> Lists:
     """Dirichlet(1) rows, and rewards in [0, 1)."""
     rng = np.random.default_rng(0)
-    return Lists(None, rng.dirichlet(np.ones(states), (states, actions)), rng.random((states, actions)))
+    return Lists(
+        None, rng.dirichlet(np.ones(states), (states, actions)), rng.random((states, actions))
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +59,10 @@ class GridSweep:
     @property
     def axes(self) -> dict[str, np.ndarray]:
         """The settings."""
-        return {"gamma": np.linspace(0.5, 0.999, self.count), "slip": np.linspace(0, 0.5, self.count)}
+        return {
+            "gamma": np.linspace(0.5, 0.999, self.count),
+            "slip": np.linspace(0, 0.5, self.count),
+        }
 
     def problems(self) -> Iterator[tuple[Lists, float]]:
         """Each setting's model and gamma, in the order of a sweep's results."""

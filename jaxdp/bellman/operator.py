@@ -68,7 +68,9 @@ class Bellman:
             return lax.fori_loop(0, count, lambda _, v: self.backup(v), value)
         return self.mdp.backups(value, self.gamma, count)
 
-    def evaluate(self, policy: Array, guess: Array, enough: Array, active: Array) -> tuple[Array, Array]:
+    def evaluate(
+        self, policy: Array, guess: Array, enough: Array, active: Array
+    ) -> tuple[Array, Array]:
         """A greedy policy's value, to a residual of `enough`, and the sweeps that took."""
         solved = linear.solve(self.system(policy), guess, active=active, enough=enough)
         return self.pin(solved.x), solved.sweeps
@@ -123,7 +125,9 @@ class Bellman:
         """The constants that turn `T v - v` into a bound on `V* - v`."""
         return Bounds.of(self.mdp, self.gamma)
 
-    def improve(self, system: System, policy: Array, value: Array, caution: float = 2) -> Improvement:
+    def improve(
+        self, system: System, policy: Array, value: Array, caution: float = 2
+    ) -> Improvement:
         """Switch action wherever that gains more than the noise in the policy's computed value."""
         advantages, kept = self.advantages(value), system.residual(value)
         change = self.best(advantages, self.mdp.terminal)

@@ -84,7 +84,9 @@ class SoftBellman(Bellman):
         return value, policy.T
 
 
-def operator_for(mdp: MDP, gamma: Array, temperature: Array | None, active: Array | bool = True) -> Bellman:
+def operator_for(
+    mdp: MDP, gamma: Array, temperature: Array | None, active: Array | bool = True
+) -> Bellman:
     """The soft operator if there is a temperature, and else the plain one."""
     if temperature is None:
         return Bellman(mdp, gamma, jnp.asarray(active))

@@ -76,7 +76,8 @@ class Range(Strict):
 
 
 Axis = Annotated[
-    Annotated[Range, pydantic.Tag("range")] | Annotated[list[Number], Field(min_length=1), pydantic.Tag("list")],
+    Annotated[Range, pydantic.Tag("range")]
+    | Annotated[list[Number], Field(min_length=1), pydantic.Tag("list")],
     pydantic.Discriminator(lambda axis: "range" if isinstance(axis, dict | Range) else "list"),
 ]
 
@@ -105,7 +106,9 @@ class SweepConfig(Strict):
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
         if ("gamma" in self.axes) == (self.gamma is not None):
-            raise ValueError("give gamma once: under [axes], or as one number above the first table")
+            raise ValueError(
+                "give gamma once: under [axes], or as one number above the first table"
+            )
         if twice := self.axes.keys() & self.parameters.keys():
             raise ValueError(f"{min(twice)} is under both [axes] and [parameters]")
         if stray := set(map(plain_name, self.show)) - set(map(plain_name, self.axes)):
@@ -124,7 +127,9 @@ class SweepConfig(Strict):
         def expand(axis: Range | list[float]) -> np.ndarray:
             if not isinstance(axis, Range):
                 return np.array(axis, float)
-            return (np.geomspace if axis.spacing == "log" else np.linspace)(axis.start, axis.stop, axis.count)
+            return (np.geomspace if axis.spacing == "log" else np.linspace)(
+                axis.start, axis.stop, axis.count
+            )
 
         return {name: expand(axis) for name, axis in self.axes.items()}
 
@@ -136,7 +141,10 @@ class SweepConfig(Strict):
     def setting(self, number: int) -> dict[str, float]:
         """The setting with this number, counting in C order."""
         places = np.unravel_index(number, tuple(map(len, self.values.values())))
-        return {name: float(axis[i]) for (name, axis), i in zip(self.values.items(), places, strict=True)}
+        return {
+            name: float(axis[i])
+            for (name, axis), i in zip(self.values.items(), places, strict=True)
+        }
 
 
 def read_toml(path: Path, schema: type[Any]) -> Any:
@@ -175,7 +183,9 @@ def parse_assignments(assignments: list[str]) -> dict[str, Any]:
         if not equals or not name:
             raise ValueError(f"--set takes NAME=VALUE, found {assignment!r}")
         try:
-            parameters[name] = tomllib.loads(f"x = {text.lower() if text in ('True', 'False') else text}")["x"]
+            parameters[name] = tomllib.loads(
+                f"x = {text.lower() if text in ('True', 'False') else text}"
+            )["x"]
         except tomllib.TOMLDecodeError:
             parameters[name] = text
     return parameters

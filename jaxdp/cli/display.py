@@ -33,7 +33,9 @@ def show_facts(facts: Mapping[str, str]) -> None:
     """Print names and values, aligned."""
     width = max(map(len, facts))
     for name, fact in facts.items():
-        _console().print(Text.assemble((f"{name:<{width}}  ", "bold"), printable(fact)), soft_wrap=True)
+        _console().print(
+            Text.assemble((f"{name:<{width}}  ", "bold"), printable(fact)), soft_wrap=True
+        )
 
 
 def show_table(header: list[str], rows: Iterable[Iterable[Any]]) -> None:
@@ -58,7 +60,11 @@ def show_solution(model: Labelled, value: np.ndarray, policy: np.ndarray) -> Non
         walls, digits = np.asarray(mdp.walls), 3 if mdp.cols <= 8 else 1
         arrows = ARROWS if _console().encoding.startswith("utf") else "^v<>"
         cells = [
-            "#" if walls[s] else "end" if terminal[s] else f"{value[s]:.{digits}f} {arrows[policy[s]]}"
+            "#"
+            if walls[s]
+            else "end"
+            if terminal[s]
+            else f"{value[s]:.{digits}f} {arrows[policy[s]]}"
             for s in range(mdp.num_states)
         ]
         width = max(map(len, cells)) + 2
@@ -66,7 +72,14 @@ def show_solution(model: Labelled, value: np.ndarray, policy: np.ndarray) -> Non
             say("".join(cell.rjust(width) for cell in row))
         return
     shown = range(min(mdp.num_states, MOST_ROWS))
-    rows = ((model.states[s], f"{value[s]:.8g}", "(terminal)" if terminal[s] else model.actions[policy[s]]) for s in shown)
+    rows = (
+        (
+            model.states[s],
+            f"{value[s]:.8g}",
+            "(terminal)" if terminal[s] else model.actions[policy[s]],
+        )
+        for s in shown
+    )
     show_table(["state", "value", "action"], rows)
     if mdp.num_states > MOST_ROWS:
         say(f"... and {mdp.num_states - MOST_ROWS:,} more states; --out or --json gives them all")
@@ -76,6 +89,11 @@ def show_models(models: Mapping[str, tuple[inspect.Signature, str]]) -> None:
     """Print each model with its summary and its parameters."""
     table = Table(box=None, show_header=False, pad_edge=False, padding=(0, 2, 1, 0))
     for name, (signature, doc) in models.items():
-        defaults = ", ".join(p.name + f"={p.default!r}" * (p.default is not None) for p in signature.parameters.values())
-        table.add_row(Text(name, "bold"), Text.assemble(doc.splitlines()[0], "\n", (defaults, "dim")))
+        defaults = ", ".join(
+            p.name + f"={p.default!r}" * (p.default is not None)
+            for p in signature.parameters.values()
+        )
+        table.add_row(
+            Text(name, "bold"), Text.assemble(doc.splitlines()[0], "\n", (defaults, "dim"))
+        )
     _console().print(table)

@@ -48,7 +48,11 @@ class Folder:
         marker = self.checkpoints / "job.npz"
         evidence = [path for path in (marker, self.results) if path.exists()][:1]
         is_ours = bool(evidence) and self._read(evidence[0]) is not None
-        if not overwrite and not is_ours and (taken := evidence or [p for p in self.companions if p.exists()]):
+        if (
+            not overwrite
+            and not is_ours
+            and (taken := evidence or [p for p in self.companions if p.exists()])
+        ):
             what = "an unfinished run" if taken[0] == marker else "results"
             raise ValueError(
                 f"{self.path} holds {what} of a different config or model; "

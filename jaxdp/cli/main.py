@@ -22,18 +22,33 @@ app = typer.Typer(
 )
 
 _CLUSTER = "Several processes (found by itself under Slurm)"
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what an earlier run left in --out.")]
-Coordinator = Annotated[
-    str | None, typer.Option(envvar="JAX_COORDINATOR_ADDRESS", help="HOST:PORT of process 0.", rich_help_panel=_CLUSTER)
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace what an earlier run left in --out.")
 ]
-Count = Annotated[int | None, typer.Option(envvar="JAX_NUM_PROCESSES", min=1, help="How many.", rich_help_panel=_CLUSTER)]
-Rank = Annotated[int | None, typer.Option(envvar="JAX_PROCESS_ID", min=0, help="This one, from 0.", rich_help_panel=_CLUSTER)]
+Coordinator = Annotated[
+    str | None,
+    typer.Option(
+        envvar="JAX_COORDINATOR_ADDRESS", help="HOST:PORT of process 0.", rich_help_panel=_CLUSTER
+    ),
+]
+Count = Annotated[
+    int | None,
+    typer.Option(envvar="JAX_NUM_PROCESSES", min=1, help="How many.", rich_help_panel=_CLUSTER),
+]
+Rank = Annotated[
+    int | None,
+    typer.Option(
+        envvar="JAX_PROCESS_ID", min=0, help="This one, from 0.", rich_help_panel=_CLUSTER
+    ),
+]
 
 
 @app.command()
 def sweep(
     config: Annotated[Path, typer.Argument(help="A TOML file, such as configs/gridworld.toml.")],
-    out: Annotated[Path | None, typer.Option(help="Where to write; by default results/NAME.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="Where to write; by default results/NAME.")
+    ] = None,
     overwrite: Overwrite = False,
     coordinator: Coordinator = None,
     num_processes: Count = None,
@@ -49,34 +64,54 @@ def sweep(
 
 @app.command()
 def solve(
-    model: Annotated[str, typer.Argument(help="A built-in name, a file, gym:ID or module:function.")],
+    model: Annotated[
+        str, typer.Argument(help="A built-in name, a file, gym:ID or module:function.")
+    ],
     gamma: Annotated[float, typer.Option(help="The discount, from 0 to 1.")],
     set_: Annotated[
-        list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="A parameter of the model. Repeat for more.")
+        list[str] | None,
+        typer.Option(
+            "--set", metavar="NAME=VALUE", help="A parameter of the model. Repeat for more."
+        ),
     ] = None,
-    solver: Annotated[Solver, typer.Option(metavar="NAME", help=f"One of {', '.join(Solver)}.")] = Solver.solve,
+    solver: Annotated[
+        Solver, typer.Option(metavar="NAME", help=f"One of {', '.join(Solver)}.")
+    ] = Solver.solve,
     tol: Annotated[float | None, typer.Option(help="The most that any value may be off.")] = None,
     max_iterations: Annotated[int | None, typer.Option(min=0, help="Stop after this many.")] = None,
     report: Annotated[bool, typer.Option("--report", help="Explain and verify the run.")] = False,
     json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-    out: Annotated[Path | None, typer.Option(help="Write the solution, and checkpoints, here.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="Write the solution, and checkpoints, here.")
+    ] = None,
     overwrite: Overwrite = False,
-    shard: Annotated[bool, typer.Option("--shard", help="Split the model over all devices.")] = False,
+    shard: Annotated[
+        bool, typer.Option("--shard", help="Split the model over all devices.")
+    ] = False,
     coordinator: Coordinator = None,
     num_processes: Count = None,
     process_id: Rank = None,
 ) -> None:
     """Solve one model."""
     runtime.start(coordinator, num_processes, process_id)
-    request = solve_job.Request(model, parse_assignments(set_ or []), gamma, solver, tol, max_iterations)
-    converged = solve_job.run(request, out, overwrite=overwrite, shard=shard, report=report, as_json=json)
+    request = solve_job.Request(
+        model, parse_assignments(set_ or []), gamma, solver, tol, max_iterations
+    )
+    converged = solve_job.run(
+        request, out, overwrite=overwrite, shard=shard, report=report, as_json=json
+    )
     raise typer.Exit(0 if converged else 1)
 
 
 @app.command()
 def models() -> None:
     """List the built-in models and their parameters."""
-    show_models({name: (inspect.signature(env := getattr(envs, name)), inspect.getdoc(env) or "") for name in envs.__all__})
+    show_models(
+        {
+            name: (inspect.signature(env := getattr(envs, name)), inspect.getdoc(env) or "")
+            for name in envs.__all__
+        }
+    )
 
 
 def main() -> None:

@@ -13,9 +13,7 @@ from jax.experimental import multihost_utils
 def start(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
     """Call this before anything is computed."""
     jax.config.update("jax_enable_x64", True)
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("jaxdp"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    use_compilation_cache()
     given = [x is not None for x in (coordinator, num_processes, process_id)]
     if coordinator and num_processes and process_id is not None:
         if process_id >= num_processes:
@@ -32,6 +30,13 @@ def start(coordinator: str | None, num_processes: int | None, process_id: int | 
         jax.distributed.initialize(coordinator)
     elif any(given):
         raise ValueError("a cluster needs all of --coordinator, --num-processes and --process-id")
+
+
+def use_compilation_cache() -> None:
+    """Keep compiled programs from one run to the next."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("jaxdp"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 def is_leader() -> bool:
@@ -68,7 +73,9 @@ def to_host(tree: Any) -> Any:
     """Whole NumPy arrays in every process."""
 
     def fetch(x: Any) -> np.ndarray:
-        is_split = isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated)
+        is_split = isinstance(x, jax.Array) and not (
+            x.is_fully_addressable or x.is_fully_replicated
+        )
         return np.asarray(multihost_utils.process_allgather(x, tiled=True) if is_split else x)
 
     return jax.tree.map(fetch, tree)

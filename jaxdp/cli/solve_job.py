@@ -37,20 +37,28 @@ class Request(NamedTuple):
     max_iterations: int | None
 
 
-def run(request: Request, out: Path | None, *, overwrite: bool, shard: bool, report: bool, as_json: bool) -> bool:
+def run(
+    request: Request, out: Path | None, *, overwrite: bool, shard: bool, report: bool, as_json: bool
+) -> bool:
     """Solve, print and write. Returns whether the run converged."""
     Checks().fraction("gamma", request.gamma, None)
     if request.tol is not None:
         Checks().positive("tol", request.tol, None)
     source = find_source(request.model, Path())
     # A model that is to be split may not fit any one accelerator.
-    with jax.default_device(jax.local_devices(backend="cpu")[0]) if shard else contextlib.nullcontext():
+    with (
+        jax.default_device(jax.local_devices(backend="cpu")[0])
+        if shard
+        else contextlib.nullcontext()
+    ):
         model = source.build(request.parameters)
     mdp = jaxdp.shard(model.mdp) if shard else model.mdp
 
     folder, last = None, None
     if out is not None:
-        job = fingerprint(request._replace(model=""), model.mdp, repr((model.states, model.actions)))
+        job = fingerprint(
+            request._replace(model=""), model.mdp, repr((model.states, model.actions))
+        )
         folder = Folder(out, "solution.npz", solve_output.COMPANIONS, job)
         last = _look_back(folder, mdp, overwrite)
     begin = time.perf_counter()
@@ -59,13 +67,17 @@ def run(request: Request, out: Path | None, *, overwrite: bool, shard: bool, rep
     if runtime.is_leader():
         text = None
         if report:
-            text = jaxdp.solver_report(model, request.gamma, solution, solver=request.solver.function, tol=request.tol)
+            text = jaxdp.solver_report(
+                model, request.gamma, solution, solver=request.solver.function, tol=request.tol
+            )
         if folder is not None:
             solve_output.write(folder, request._asdict(), model, solution, text, _arrays(solution))
         if as_json:
             solve_output.print_json(model, request.gamma, solution, text)
         else:
-            solve_output.summarise(source.name, request._asdict(), model, solution, seconds, text, folder)
+            solve_output.summarise(
+                source.name, request._asdict(), model, solution, seconds, text, folder
+            )
     return bool(solution.converged)
 
 
@@ -87,8 +99,12 @@ def _look_back(folder: Folder, mdp: jaxdp.MDP, overwrite: bool) -> Solution | No
     if not runtime.leader_decides(look):
         return None
     real, whole, shape = np.zeros((), mdp.dtype), np.zeros((), np.int32), mdp.num_states
-    blank = Solution(np.tile(real, shape), np.tile(whole, shape), whole, whole > 0, real, real, whole, whole)  # type: ignore[arg-type]
-    return runtime.from_leader(Solution(**{name: found[name] for name in _FIELDS}) if found else blank)
+    blank = Solution(
+        np.tile(real, shape), np.tile(whole, shape), whole, whole > 0, real, real, whole, whole
+    )  # type: ignore[arg-type]
+    return runtime.from_leader(
+        Solution(**{name: found[name] for name in _FIELDS}) if found else blank
+    )
 
 
 def _stage_length(request: Request, mdp: jaxdp.MDP) -> int | None:
@@ -96,28 +112,44 @@ def _stage_length(request: Request, mdp: jaxdp.MDP) -> int | None:
     sweeps = STAGE_WORK // mdp.work
     if sweeps > 2**16:
         return None
-    sweeps_each = {Solver.value_iteration: 1, Solver.gauss_seidel: 4, Solver.modified_policy_iteration: 8}
+    sweeps_each = {
+        Solver.value_iteration: 1,
+        Solver.gauss_seidel: 4,
+        Solver.modified_policy_iteration: 8,
+    }
     return max(4, sweeps // sweeps_each.get(request.solver, 128))
 
 
-def _solve(request: Request, mdp: jaxdp.MDP, last: Solution | None, folder: Folder | None) -> Solution:
+def _solve(
+    request: Request, mdp: jaxdp.MDP, last: Solution | None, folder: Folder | None
+) -> Solution:
     length, limit = _stage_length(request, mdp), request.max_iterations
 
     def is_over(solution: Solution) -> bool:
-        is_spent = solution.sweeps >= MOST_STAGED_SWEEPS if limit is None else solution.iterations >= limit
+        is_spent = (
+            solution.sweeps >= MOST_STAGED_SWEEPS if limit is None else solution.iterations >= limit
+        )
         return bool(solution.status != Status.MAX_ITERATIONS or length is None or is_spent)
 
     done = 0 if last is None else int(last.sweeps)
-    with progress_bar("sweeps", None, show=runtime.is_leader() and length is not None, done=done, delay=1) as bar:
+    with progress_bar(
+        "sweeps", None, show=runtime.is_leader() and length is not None, done=done, delay=1
+    ) as bar:
         while last is None or not is_over(last):
             left = None if limit is None else limit - (0 if last is None else int(last.iterations))
             count = min((n for n in (length, left) if n is not None), default=None)
-            stage = request.solver.function(mdp, request.gamma, tol=request.tol, init=last, max_iterations=count)
+            stage = request.solver.function(
+                mdp, request.gamma, tol=request.tol, init=last, max_iterations=count
+            )
             stage = runtime.to_host(stage)
             bar.set_postfix_str(f"error bound {stage.error_bound:.2e}", refresh=False)
             bar.update(int(stage.sweeps))
             if last is not None:
-                stage = dataclasses.replace(stage, iterations=last.iterations + stage.iterations, sweeps=last.sweeps + stage.sweeps)
+                stage = dataclasses.replace(
+                    stage,
+                    iterations=last.iterations + stage.iterations,
+                    sweeps=last.sweeps + stage.sweeps,
+                )
             last = stage
             if folder is not None and runtime.is_leader() and not is_over(last):
                 folder.checkpoint("latest", _arrays(last))

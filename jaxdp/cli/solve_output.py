@@ -31,7 +31,7 @@ def summarise(
 ) -> None:
     """Print the outcome for a person."""
     mdp, status, solver = model.mdp, Status(int(solution.status)), request["solver"]
-    terminal = int(np.asarray(mdp.terminal).sum())
+    terminal = int(np.sum(np.asarray(mdp.terminal) & ~np.asarray(getattr(mdp, "walls", False))))
     facts = {
         "Model": f"{name}: {describe(mdp)}, {terminal:,} terminal, gamma {request['gamma']:.10g}",
         "Method": choose_method(mdp).method if solver == "solve" else solver.replace("_", " "),
@@ -42,7 +42,9 @@ def summarise(
     }
     has_values = not np.isnan(solution.value).all()
     if has_values:
-        facts["V*(start)" if solution.converged else "V(start)"] = f"{start_value(mdp, solution.value):.10g}"
+        facts["V*(start)" if solution.converged else "V(start)"] = (
+            f"{start_value(mdp, solution.value):.10g}"
+        )
     show_facts(facts)
     if has_values:
         say()
@@ -50,7 +52,10 @@ def summarise(
     if report is not None:
         say(f"\n{report}")
     if folder is not None:
-        say("\nFiles: " + ", ".join(str(path) for path in [folder.results, *folder.companions] if path.exists()))
+        say(
+            "\nFiles: "
+            + ", ".join(str(path) for path in [folder.results, *folder.companions] if path.exists())
+        )
 
 
 def print_json(model: Labelled, gamma: float, solution: Solution, report: Report | None) -> None:
@@ -76,7 +81,12 @@ def print_json(model: Labelled, gamma: float, solution: Solution, report: Report
 
 
 def write(
-    folder: Folder, request: dict[str, Any], model: Labelled, solution: Solution, report: Report | None, arrays: dict[str, Any]
+    folder: Folder,
+    request: dict[str, Any],
+    model: Labelled,
+    solution: Solution,
+    report: Report | None,
+    arrays: dict[str, Any],
 ) -> None:
     """Write the files. Those that an earlier run of the same job finished are left alone."""
     table, picture, markdown = folder.companions
@@ -86,9 +96,15 @@ def write(
         return
     written = [table, *[markdown] * (report is not None)]
     actions = np.asarray(model.actions)
-    write_csv(table, {"state": model.states, "value": solution.value, "action": actions[solution.policy]})
+    write_csv(
+        table, {"state": model.states, "value": solution.value, "action": actions[solution.policy]}
+    )
     if isinstance(model.mdp, GridMDP) and not np.isnan(solution.value).all():
         gamma = request["gamma"] if model.mdp.num_states <= 64**2 else None
         title = f"{request['model']}, gamma = {request['gamma']:g}"
-        written.append(write_picture(picture, {title: functools.partial(plot.grid, model.mdp, solution, gamma)}))
+        written.append(
+            write_picture(
+                picture, {title: functools.partial(plot.grid, model.mdp, solution, gamma)}
+            )
+        )
     folder.finish(request, arrays | {"states": model.states, "actions": actions}, written)

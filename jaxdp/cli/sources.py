@@ -26,9 +26,14 @@ class Source(NamedTuple):
         """The model for these parameters, which may be traced."""
         signature = inspect.signature(self.make)
         spelled = {plain_name(name): name for name in signature.parameters}
-        arguments = {k if k in signature.parameters else spelled.get(plain_name(k), k): x for k, x in parameters.items()}
+        arguments = {
+            k if k in signature.parameters else spelled.get(plain_name(k), k): x
+            for k, x in parameters.items()
+        }
         if len(arguments) < len(parameters):
-            raise ValueError(f"a parameter is given twice, in different spellings, among {list(parameters)}")
+            raise ValueError(
+                f"a parameter is given twice, in different spellings, among {list(parameters)}"
+            )
         try:
             signature.bind(**arguments)
         except TypeError as error:
@@ -38,7 +43,9 @@ class Source(NamedTuple):
             made = self.make(**arguments)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             swept = ", ".join(name for name, x in arguments.items() if is_traced(x))
-            raise ValueError(f"{self.name} cannot be swept over {swept}: {str(error).splitlines()[0]}") from None
+            raise ValueError(
+                f"{self.name} cannot be swept over {swept}: {str(error).splitlines()[0]}"
+            ) from None
         if not isinstance(made, jaxdp.MDP | Labelled):
             raise ValueError(f"{self.name} must return a jaxdp model, found {type(made).__name__}")
         return made if isinstance(made, Labelled) else Labelled.by_number(made)
@@ -81,7 +88,9 @@ def _gymnasium(identifier: str, options: dict[str, Any]) -> jaxdp.MDP:
     except ImportError:
         raise ValueError("gym: models need Gymnasium: pip install gymnasium") from None
     if is_traced(options):
-        raise ValueError(f"the options of gym:{identifier} cannot be swept; put them under [parameters]")
+        raise ValueError(
+            f"the options of gym:{identifier} cannot be swept; put them under [parameters]"
+        )
     try:
         env = gymnasium.make(identifier, **options)
     except (gymnasium.error.Error, TypeError, KeyError) as error:

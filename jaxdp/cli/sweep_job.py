@@ -51,17 +51,26 @@ def run(config: SweepConfig, source: Source, out: Path, overwrite: bool) -> bool
     done = runtime.leader_decides(look_back)
     if done > config.size:
         if runtime.is_leader():
-            say(f"{out} already holds these results. Pass --overwrite to solve again.\n", to_stderr=True)
+            say(
+                f"{out} already holds these results. Pass --overwrite to solve again.\n",
+                to_stderr=True,
+            )
         return not runtime.is_leader() or sweep_output.conclude(plan, folder, earlier, is_new=False)
     if done and runtime.is_leader():
-        say(f"Continuing from a checkpoint: {done:,} of {config.size:,} settings are done.", to_stderr=True)
+        say(
+            f"Continuing from a checkpoint: {done:,} of {config.size:,} settings are done.",
+            to_stderr=True,
+        )
 
     begin = time.perf_counter()
     program = prepare(lambda **setting: _solve_one(plan, setting), axes, config.chunk_size, None)
     assert isinstance(program, Program)
     compiled = time.perf_counter()
     parts += _solve_from(done, program, list(axes.values()), folder)
-    seconds = {"compile_seconds": np.array(compiled - begin), "solve_seconds": np.array(time.perf_counter() - compiled)}
+    seconds = {
+        "compile_seconds": np.array(compiled - begin),
+        "solve_seconds": np.array(time.perf_counter() - compiled),
+    }
 
     def conclude() -> int:
         results = {name: _joined(parts, name) for name in program.outputs}
@@ -78,11 +87,22 @@ def _solve_one(plan: Plan, setting: dict[str, Any]) -> dict[str, Any]:
     results, values = {}, []
     for solver in config.solvers:
         solution = solver.function(
-            mdp, plan.gamma(setting), tol=config.tol, max_iterations=config.max_iterations, max_gamma=plan.max_gamma
+            mdp,
+            plan.gamma(setting),
+            tol=config.tol,
+            max_iterations=config.max_iterations,
+            max_gamma=plan.max_gamma,
         )
         values.append(solution.value)
-        results[f"{solver}/start_value"] = (mdp.start * jnp.where(mdp.start > 0, solution.value, 0)).sum()
-        for field in ("status", "error_bound", "iterations", *("value", "policy") * config.keep_values):
+        results[f"{solver}/start_value"] = (
+            mdp.start * jnp.where(mdp.start > 0, solution.value, 0)
+        ).sum()
+        for field in (
+            "status",
+            "error_bound",
+            "iterations",
+            *("value", "policy") * config.keep_values,
+        ):
             results[f"{solver}/{field}"] = getattr(solution, field)
     highest, lowest = jnp.stack(values).max(0), jnp.stack(values).min(0)
     return results | {"difference": norm(jnp.where(highest == lowest, 0, highest - lowest))}
@@ -105,8 +125,12 @@ def _solve_from(done: int, program: Program, axes: list[Any], folder: Folder) ->
             bar.update(rows.stop - rows.start)
             if not runtime.is_leader():
                 continue
-            parts.append(jax.tree.structure(program.outputs).unflatten([np.asarray(x)[rows] for x in leaves]))
+            parts.append(
+                jax.tree.structure(program.outputs).unflatten([np.asarray(x)[rows] for x in leaves])
+            )
             if time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
-                folder.checkpoint(unsaved_from, {name: _joined(parts[saved:], name) for name in program.outputs})
+                folder.checkpoint(
+                    unsaved_from, {name: _joined(parts[saved:], name) for name in program.outputs}
+                )
                 saved, unsaved_from, saved_at = len(parts), done, time.monotonic()
     return parts

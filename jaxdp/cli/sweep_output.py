@@ -29,8 +29,15 @@ def conclude(plan: Plan, folder: Folder, results: Results, *, is_new: bool) -> b
     config = plan.config
     written = _write_companions(plan, folder, results, is_new)
     if is_new:
-        axes = {"axes": list(config.axes), **{f"axis/{name}": x for name, x in config.values.items()}}
-        labels = {"states": plan.first.states, "actions": plan.first.actions} if config.keep_values else {}
+        axes = {
+            "axes": list(config.axes),
+            **{f"axis/{name}": x for name, x in config.values.items()},
+        }
+        labels = (
+            {"states": plan.first.states, "actions": plan.first.actions}
+            if config.keep_values
+            else {}
+        )
         folder.finish(config.model_dump(mode="json"), results | axes | labels, written)
     _summarise(plan, results)
     say("\nFiles: " + ", ".join(map(str, [folder.results, *written])))
@@ -48,24 +55,47 @@ def _write_companions(plan: Plan, folder: Folder, results: Results, is_new: bool
         for field in ("start_value", "status", "error_bound", "iterations")
     }
     rows = sweep_table(columns, config.values)
-    write_csv(table, {name: names[rows[name]] if name in columns and name.endswith("/status") else rows[name] for name in [*config.axes, *columns]})
+    write_csv(
+        table,
+        {
+            name: names[rows[name]] if name in columns and name.endswith("/status") else rows[name]
+            for name in [*config.axes, *columns]
+        },
+    )
 
     # Beyond two axes, the pictures are a slice through the setting that is shown.
     drawn = sorted(config.axes, key=lambda name: len(config.values[name]) == 1)[:2]
-    drawn = [name for name in config.axes if name in drawn and len(config.values[name]) > 1] or drawn[:1]
-    fixed = {name: int(np.abs(config.values[name] - x).argmin()) for name, x in plan.shown().items() if name not in drawn}
+    drawn = [
+        name for name in config.axes if name in drawn and len(config.values[name]) > 1
+    ] or drawn[:1]
+    fixed = {
+        name: int(np.abs(config.values[name] - x).argmin())
+        for name, x in plan.shown().items()
+        if name not in drawn
+    }
     cut = tuple(fixed.get(name, slice(None)) for name in config.axes)
     where = "".join(f", {name} = {config.values[name][i]:g}" for name, i in fixed.items())
 
     def panel(name: str, label: str, **style: Any) -> Any:
-        return functools.partial(plot.heatmap, results[name][cut], {n: config.values[n] for n in drawn}, label=label, **style)
+        return functools.partial(
+            plot.heatmap,
+            results[name][cut],
+            {n: config.values[n] for n in drawn},
+            label=label,
+            **style,
+        )
 
     def scale(counts: np.ndarray) -> Any:
         return LogNorm() if counts.min() > 0 and counts.max() > 100 * counts.min() else None
 
-    write_picture(value_picture, {plan.source.name + where: panel(f"{config.solvers[0]}/start_value", "V*(start)")})
+    write_picture(
+        value_picture,
+        {plan.source.name + where: panel(f"{config.solvers[0]}/start_value", "V*(start)")},
+    )
     panels = {
-        solver.replace("_", " ") + where: panel(name := f"{solver}/iterations", "iterations", cmap="magma", norm=scale(results[name]))
+        solver.replace("_", " ") + where: panel(
+            name := f"{solver}/iterations", "iterations", cmap="magma", norm=scale(results[name])
+        )
         for solver in config.solvers
     }
     write_picture(iterations_picture, panels)
@@ -86,9 +116,13 @@ def _summarise(plan: Plan, results: Results) -> None:
     say()
     rows = []
     for solver in config.solvers:
-        status, bound, count = (results[f"{solver}/{field}"] for field in ("status", "error_bound", "iterations"))
+        status, bound, count = (
+            results[f"{solver}/{field}"] for field in ("status", "error_bound", "iterations")
+        )
         converged = f"{(status == Status.CONVERGED).sum():,} of {config.size:,}"
-        rows.append([solver, converged, f"{bound.max():.1e}", f"{count.min():,} to {count.max():,}"])
+        rows.append(
+            [solver, converged, f"{bound.max():.1e}", f"{count.min():,} to {count.max():,}"]
+        )
     show_table(["solver", "converged", "worst error bound", "iterations"], rows)
     say()
     _explain_failures(plan, results)
@@ -99,7 +133,9 @@ def _summarise(plan: Plan, results: Results) -> None:
     setting = plan.shown()
     try:
         model = plan.model(setting)
-        solution = config.solvers[0].function(model.mdp, plan.gamma(setting), tol=config.tol, max_iterations=config.max_iterations)
+        solution = config.solvers[0].function(
+            model.mdp, plan.gamma(setting), tol=config.tol, max_iterations=config.max_iterations
+        )
     except ValueError as error:
         say(f"\nThere is no solution to show at {_spelled(setting)}: {error}")
         return
@@ -122,7 +158,9 @@ def _explain_failures(plan: Plan, results: Results) -> None:
                     solver.function(plan.model(setting).mdp, plan.gamma(setting))
                 except ValueError as error:
                     reason = str(error)
-            say(f"{solver}: {(codes == status).sum():,} x {status.name}, first at {_spelled(setting)}. {reason}")
+            say(
+                f"{solver}: {(codes == status).sum():,} x {status.name}, first at {_spelled(setting)}. {reason}"
+            )
 
 
 def _against_reference(plan: Plan, results: Results) -> str:
@@ -130,7 +168,10 @@ def _against_reference(plan: Plan, results: Results) -> str:
     config, size = plan.config, plan.first.mdp
     if size.num_states**2 * size.num_actions > MOST_REFERENCE_ENTRIES:
         return "The model is too large to check against the dense NumPy reference."
-    converged = np.all([results[f"{solver}/status"].ravel() == Status.CONVERGED for solver in config.solvers], axis=0)
+    converged = np.all(
+        [results[f"{solver}/status"].ravel() == Status.CONVERGED for solver in config.solvers],
+        axis=0,
+    )
     gammas = sweep_table({}, config.values).get("gamma", config.gamma)
     eligible = np.flatnonzero(converged & (gammas < 1))
     if not len(eligible):
@@ -142,14 +183,24 @@ def _against_reference(plan: Plan, results: Results) -> str:
         mdp = plan.model(setting).mdp
         exact, _ = reference.policy_iteration(*_reference_arrays(mdp), plan.gamma(setting))
         for solver in config.solvers:
-            worst = max(worst, abs(results[f"{solver}/start_value"].flat[number] - start_value(mdp, exact)))
+            worst = max(
+                worst, abs(results[f"{solver}/start_value"].flat[number] - start_value(mdp, exact))
+            )
             if config.keep_values:
-                worst = max(worst, np.abs(results[f"{solver}/value"].reshape(config.size, -1)[number] - exact).max())
+                worst = max(
+                    worst,
+                    np.abs(
+                        results[f"{solver}/value"].reshape(config.size, -1)[number] - exact
+                    ).max(),
+                )
     return f"Largest difference from the NumPy reference on {len(sample)} settings: {worst:.1e}"
 
 
 def _reference_arrays(mdp: Any) -> tuple[np.ndarray, np.ndarray]:
     if not isinstance(mdp, GridMDP):
         return to_dense(mdp)
-    maps = (np.asarray(x).reshape(mdp.rows, mdp.cols) for x in (mdp.walls, mdp.terminal, mdp.cell_rewards))
+    maps = (
+        np.asarray(x).reshape(mdp.rows, mdp.cols)
+        for x in (mdp.walls, mdp.terminal, mdp.cell_rewards)
+    )
     return reference.gridworld(mdp.rows, mdp.cols, float(mdp.slip), *maps)

@@ -24,7 +24,9 @@ class Plan:
                 self._build(origin | {name: float(end)})
 
     def _build(self, setting: dict[str, Any]) -> Labelled:
-        return self.source.build(self.config.parameters | {name: setting[name] for name in self.model_axes})
+        return self.source.build(
+            self.config.parameters | {name: setting[name] for name in self.model_axes}
+        )
 
     def model(self, setting: dict[str, Any]) -> Labelled:
         """The model at a setting, which may be traced."""
@@ -42,4 +44,7 @@ class Plan:
     def shown(self) -> dict[str, float]:
         """The setting to print: as the config says, and else the middle of each axis."""
         wanted = {plain_name(name): x for name, x in self.config.show.items()}
-        return {name: wanted.get(plain_name(name), float(axis[len(axis) // 2])) for name, axis in self.config.values.items()}
+        return {
+            name: wanted.get(plain_name(name), float(axis[len(axis) // 2]))
+            for name, axis in self.config.values.items()
+        }

@@ -52,7 +52,7 @@ def as_array(name: str, x: Input, dtype: Any = None) -> Input:
         raise ValueError(f"{name} must hold real numbers, found {found}")
     if dtype is None or array.dtype == dtype:
         return array
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore", invalid="ignore"):
         cast = array.astype(dtype)
     if isinstance(cast, np.ndarray) and (lost := np.isinf(cast) & np.isfinite(array)).any():
         raise ValueError(f"{name} holds {array[lost][0]}, which overflows {np.dtype(dtype)}")
@@ -123,7 +123,9 @@ class Checks:
         elif not np.all(ok):
             raise ValueError(fault(*map(int, np.unravel_index(np.argmin(ok), np.shape(ok)))))
 
-    def scalar(self, name: str, x: Input, dtype: Any, ok: Callable[[Input], Input], rule: str) -> Input:
+    def scalar(
+        self, name: str, x: Input, dtype: Any, ok: Callable[[Input], Input], rule: str
+    ) -> Input:
         """One number for which `ok` holds."""
         given = as_array(name, x)
         if given.ndim:
@@ -143,7 +145,9 @@ class Checks:
         """One finite number above 0."""
         return self.scalar(name, x, dtype, lambda p: (p > 0) & (p < np.inf), "positive and finite")
 
-    def flags(self, name: str, x: Input, label: str, shape: tuple[int, ...], default: bool) -> Input:
+    def flags(
+        self, name: str, x: Input, label: str, shape: tuple[int, ...], default: bool
+    ) -> Input:
         """A boolean array of the given shape, all `default` if `x` is None."""
         if x is None:
             return np.broadcast_to(default, shape)

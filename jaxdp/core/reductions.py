@@ -61,6 +61,8 @@ def peaks(*arrays: Array) -> tuple[Array, ...]:
     lowest = tuple(np.array(-np.inf, x.dtype) for x in arrays)
 
     def larger(xs: tuple[Array, ...], ys: tuple[Array, ...]) -> tuple[Array, ...]:
+        if len(xs) == 1:  # The only form that can be reduced across devices.
+            return (lax.max(xs[0], ys[0]),)
         return tuple(lax.select(x > y, x, y) for x, y in zip(xs, ys, strict=True))
 
     return lax.reduce(clean, lowest, larger, tuple(range(arrays[0].ndim)))

@@ -123,7 +123,9 @@ class Solution:
 
 
 def _holds_numbers(leaf: Any) -> bool:
-    return isinstance(leaf, Array | np.ndarray | np.generic) and not isinstance(leaf, jax.core.Tracer)
+    return isinstance(leaf, Array | np.ndarray | np.generic) and not isinstance(
+        leaf, jax.core.Tracer
+    )
 
 
 def _abridged(array: Array, indent: int) -> str:

@@ -12,7 +12,9 @@ from jaxdp.models.base import MDP
 from jaxdp.models.function import function_mdp
 
 
-def access_control(servers: int = 10, *, release: Input = 0.06, priorities: Input = (1, 2, 4, 8)) -> MDP:
+def access_control(
+    servers: int = 10, *, release: Input = 0.06, priorities: Input = (1, 2, 4, 8)
+) -> MDP:
     """Reject (action 0) or serve (action 1) the next customer (Sutton and Barto, example 10.2).
 
     The state is (free servers, the customer's class), starting with all servers free. Serving pays
@@ -43,7 +45,11 @@ def _step(params: Input, state: Array, serves: Array, event: Array) -> tuple[Arr
     kept = jnp.maximum(busy - freed, 0)
     ways = jnp.exp(log_factorial[busy] - log_factorial[freed] - log_factorial[kept])
     chance = jnp.where(freed <= busy, ways * release**freed * (1 - release) ** kept, 0)
-    return chance / len(priorities), jnp.stack([free + freed, next_class]), serves * priorities[state[1]]
+    return (
+        chance / len(priorities),
+        jnp.stack([free + freed, next_class]),
+        serves * priorities[state[1]],
+    )
 
 
 def _has_room(_: Input, state: Array, serves: Array) -> Array:

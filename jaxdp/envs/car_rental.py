@@ -31,7 +31,12 @@ def car_rental(
     if size > 61:
         raise ValueError(f"max_cars must be at most 60, found {max_cars}")
     max_move = check_count("max_move", max_move, least=0)
-    means = {"requests_1": requests_1, "requests_2": requests_2, "returns_1": returns_1, "returns_2": returns_2}
+    means = {
+        "requests_1": requests_1,
+        "requests_2": requests_2,
+        "returns_1": returns_1,
+        "returns_2": returns_2,
+    }
     check_positive(**means)
     check_finite(price=price, move_cost=move_cost)
     dtype = precision(means, price, move_cost)

@@ -10,7 +10,9 @@ from jaxdp.models.function import function_mdp
 from jaxdp.models.grid import MOVES, WAYS
 
 
-def cliff_walking(rows: int = 4, cols: int = 12, *, slip: Input = 0.0, fall_reward: Input = -100.0) -> MDP:
+def cliff_walking(
+    rows: int = 4, cols: int = 12, *, slip: Input = 0.0, fall_reward: Input = -100.0
+) -> MDP:
     """Walk from one bottom corner to the other, past a cliff (Sutton and Barto, example 6.6).
 
     A step pays -1. A step over the cliff pays `fall_reward` and leads back to the start. Cells,
@@ -21,7 +23,13 @@ def cliff_walking(rows: int = 4, cols: int = 12, *, slip: Input = 0.0, fall_rewa
     check_finite(fall_reward=fall_reward)
     params = slip, fall_reward, jnp.array([rows - 1, cols - 1])
     return function_mdp(
-        _step, params, states=(rows, cols), num_actions=4, num_events=3, terminal=_is_goal, start=(rows - 1) * cols
+        _step,
+        params,
+        states=(rows, cols),
+        num_actions=4,
+        num_events=3,
+        terminal=_is_goal,
+        start=(rows - 1) * cols,
     )
 
 

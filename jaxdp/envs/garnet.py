@@ -9,7 +9,12 @@ from jaxdp.models.sparse import sparse_mdp
 
 
 def garnet(
-    num_states: int = 100, num_actions: int = 4, branching: int = 4, *, seed: Input = 0, max_states: int = MAX_STATES
+    num_states: int = 100,
+    num_actions: int = 4,
+    branching: int = 4,
+    *,
+    seed: Input = 0,
+    max_states: int = MAX_STATES,
 ) -> MDP:
     """A random (Garnet) model, in JAX's default precision.
 
@@ -19,7 +24,9 @@ def garnet(
     sizes = {"num_states": num_states, "num_actions": num_actions, "branching": branching}
     shape = tuple(check_count(name, size) for name, size in sizes.items())
     check_size(shape[0], max_states)
-    seed = Checks().scalar("seed", seed, jnp.uint32, lambda n: (n >= 0) & (n % 1 == 0), "a whole number from 0")
+    seed = Checks().scalar(
+        "seed", seed, jnp.uint32, lambda n: (n >= 0) & (n % 1 == 0), "a whole number from 0"
+    )
     where, how_likely, reward = jax.random.split(jax.random.key(seed), 3)
     weights = jax.random.exponential(how_likely, shape) + 1e-30
     return sparse_mdp(

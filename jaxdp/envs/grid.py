@@ -70,7 +70,9 @@ def gridworld(
 
     xp = namespace(walls)
     free = xp.pad(~walls, 1)
-    can_move = [free[1 + down : 1 + down + rows, 1 + right : 1 + right + cols] for down, right in MOVES]
+    can_move = [
+        free[1 + down : 1 + down + rows, 1 + right : 1 + right + cols] for down, right in MOVES
+    ]
     return on_device(
         GridMDP(
             start=checks.start(start, rows * cols, dtype),

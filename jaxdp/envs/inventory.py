@@ -28,7 +28,9 @@ def inventory(
     check_finite(price=price, fixed_cost=fixed_cost, unit_cost=unit_cost, holding_cost=holding_cost)
     params = capacity, demand, price, fixed_cost, unit_cost, holding_cost
     size = capacity + 1
-    return function_mdp(_step, params, states=size, num_actions=size, num_events=len(demand), feasible=_fits)
+    return function_mdp(
+        _step, params, states=size, num_actions=size, num_events=len(demand), feasible=_fits
+    )
 
 
 def _step(params: Input, stock: Array, order: Array, wanted: Array) -> tuple[Array, Array, Array]:

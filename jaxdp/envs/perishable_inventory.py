@@ -32,9 +32,17 @@ def perishable_inventory(
     """
     if issue not in ("lifo", "fifo"):
         raise ValueError(f"issue must be 'lifo' or 'fifo', found {issue!r}")
-    size, events = check_count("max_order", max_order) + 1, check_count("max_demand", max_demand) + 1
+    size, events = (
+        check_count("max_order", max_order) + 1,
+        check_count("max_demand", max_demand) + 1,
+    )
     check_positive(demand_shape=demand_shape, demand_rate=demand_rate)
-    costs = {"unit_cost": unit_cost, "shortage_cost": shortage_cost, "waste_cost": waste_cost, "holding_cost": holding_cost}
+    costs = {
+        "unit_cost": unit_cost,
+        "shortage_cost": shortage_cost,
+        "waste_cost": waste_cost,
+        "holding_cost": holding_cost,
+    }
     check_finite(**costs)
     edges = jnp.arange(0.5, events - 1, dtype=precision(demand_shape, demand_rate, costs))
     above = lax.igammac(jnp.full_like(edges, demand_shape), demand_rate * edges)

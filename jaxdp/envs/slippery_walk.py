@@ -21,7 +21,9 @@ def slippery_walk(length: int = 7, *, stay: Input = 1 / 3, backwards: Input = 1 
     state = np.arange(length)
     steps = np.array([[-1, 0, 1], [1, 0, -1]])
     next_states = np.clip(state[:, None, None] + steps, 0, length - 1)
-    chances = as_array("stay", [1 - (stay + backwards), stay, backwards], precision(stay, backwards))
+    chances = as_array(
+        "stay", [1 - (stay + backwards), stay, backwards], precision(stay, backwards)
+    )
     return sparse_mdp(
         next_states,
         namespace(chances).broadcast_to(chances, next_states.shape),

@@ -38,7 +38,9 @@ def text_map(
     check_finite(step_reward=step_reward, goal_reward=goal_reward, hazard_reward=hazard_reward)
     cells = _parse(layout)
     dtype = precision(slip, step_reward, goal_reward, hazard_reward)
-    step, goal, hazard = (as_array("reward", x, dtype) for x in (step_reward, goal_reward, hazard_reward))
+    step, goal, hazard = (
+        as_array("reward", x, dtype) for x in (step_reward, goal_reward, hazard_reward)
+    )
     is_start = (cells == "S").ravel()
     return gridworld(
         *cells.shape,
@@ -57,7 +59,11 @@ def _parse(layout: str | Sequence[str]) -> np.ndarray:
         raise ValueError("layout has no free cell")
     for number, row in enumerate(rows):
         if len(row) != len(rows[0]):
-            raise ValueError(f"layout row {number} has {len(row)} cells, but row 0 has {len(rows[0])}")
+            raise ValueError(
+                f"layout row {number} has {len(row)} cells, but row 0 has {len(rows[0])}"
+            )
         if unknown := set(row) - set(_SYMBOLS):
-            raise ValueError(f"layout row {number} holds {min(unknown)!r}; the symbols are {' '.join(_SYMBOLS)}")
+            raise ValueError(
+                f"layout row {number} holds {min(unknown)!r}; the symbols are {' '.join(_SYMBOLS)}"
+            )
     return np.array([list(row) for row in rows])

@@ -25,7 +25,12 @@ from jaxdp.models.ragged import RaggedMDP
 from jaxdp.models.sparse import SparseMDP
 
 FORMAT_VERSION = 1
-_KINDS: dict[str, Any] = {"dense": DenseMDP, "sparse": SparseMDP, "ragged": RaggedMDP, "grid": GridMDP}
+_KINDS: dict[str, Any] = {
+    "dense": DenseMDP,
+    "sparse": SparseMDP,
+    "ragged": RaggedMDP,
+    "grid": GridMDP,
+}
 
 
 def write_archive(path: Path, labelled: Labelled) -> None:
@@ -33,7 +38,12 @@ def write_archive(path: Path, labelled: Labelled) -> None:
     mdp: Any = labelled.mdp.tabulated() if isinstance(labelled.mdp, FunctionMDP) else labelled.mdp
     kind = next(name for name, cls in _KINDS.items() if type(mdp) is cls)
     fields = {f.name: x for f in dataclasses.fields(mdp) if (x := getattr(mdp, f.name)) is not None}
-    header = {"format_version": FORMAT_VERSION, "kind": kind, "states": labelled.states, "actions": labelled.actions}
+    header = {
+        "format_version": FORMAT_VERSION,
+        "kind": kind,
+        "states": labelled.states,
+        "actions": labelled.actions,
+    }
     write_arrays(path, header | fields)
 
 
@@ -41,7 +51,10 @@ def read_archive(path: Path, max_states: int) -> Labelled:
     """Read a model, and check that it is one."""
     try:
         with zipfile.ZipFile(path) as archive:
-            if "format_version.npy" not in archive.namelist() or "kind.npy" not in archive.namelist():
+            if (
+                "format_version.npy" not in archive.namelist()
+                or "kind.npy" not in archive.namelist()
+            ):
                 raise ValueError(
                     "it is not a model written by jaxdp.save; for arrays of your own, use np.load and "
                     "jaxdp.dense_mdp or jaxdp.sparse_mdp"
@@ -57,7 +70,9 @@ def read_archive(path: Path, max_states: int) -> Labelled:
 
 def _rebuild(arrays: Any) -> Labelled:
     if (version := int(arrays["format_version"])) != FORMAT_VERSION:
-        raise ValueError(f"it has format {version}, and this jaxdp reads format {FORMAT_VERSION}; upgrade jaxdp")
+        raise ValueError(
+            f"it has format {version}, and this jaxdp reads format {FORMAT_VERSION}; upgrade jaxdp"
+        )
     cls = _KINDS[str(arrays["kind"])]
 
     def field(f: dataclasses.Field[Any]) -> Any:
@@ -67,7 +82,10 @@ def _rebuild(arrays: Any) -> Labelled:
 
     mdp = on_device(cls(**{f.name: field(f) for f in dataclasses.fields(cls)}))
     labelled = Labelled(mdp, arrays["states"].tolist(), arrays["actions"].tolist())
-    if (len(labelled.states), len(labelled.actions)) != (mdp.num_states, mdp.num_actions) or not _is_sound(mdp):
+    if (len(labelled.states), len(labelled.actions)) != (
+        mdp.num_states,
+        mdp.num_actions,
+    ) or not _is_sound(mdp):
         raise ValueError("it is damaged: its arrays are not a valid model")
     return labelled
 

@@ -16,16 +16,25 @@ _SPACE = "' \t\r\n\u00a0\u202f\u200b\ufeff'"
 class Cells:
     """A file's rows under its header, as trimmed text in DuckDB. Empty rows are dropped."""
 
-    def __init__(self, database: Any, path: Path, names: dict[str, tuple[str, ...]], required: int) -> None:
+    def __init__(
+        self, database: Any, path: Path, names: dict[str, tuple[str, ...]], required: int
+    ) -> None:
         """`names` gives each column's spellings. The header is the row that has the first `required`."""
         self.sql = database.execute
         pattern = glob.escape(str(path.resolve()))
-        if path.suffix.lower() == ".parquet":
+        self.is_csv = path.suffix.lower() != ".parquet"
+        if not self.is_csv:
             source = database.read_parquet(pattern)
             top = [tuple(source.columns)]
         else:
             source = database.read_csv(
-                pattern, header=False, all_varchar=True, null_padding=True, comment="", quotechar='"', parallel=False
+                pattern,
+                header=False,
+                all_varchar=True,
+                null_padding=True,
+                comment="",
+                quotechar='"',
+                parallel=False,
             )
             top = source.limit(64).fetchall()
         header, places = _find_header(top, names, required)
@@ -35,7 +44,7 @@ class Cells:
         unnamed = [text[i] for i in range(len(top[header])) if not any(top[header][i:])]
         selected = [f"{text[i]} AS {name}" for name, i in places.items()]
         selected.append(f"coalesce({', '.join([*unnamed, 'NULL'])}) AS stray")
-        skip = 0 if path.suffix.lower() == ".parquet" else header + 1
+        skip = header + 1 if self.is_csv else 0
         self.names = list(places)
         self.sql(
             f"CREATE TABLE cells AS FROM (SELECT {', '.join(selected)} FROM source OFFSET {skip}) "
@@ -51,19 +60,34 @@ class Cells:
 
     def refuse(self, condition: str, column: str, fault: str) -> None:
         """Raise for the first row that meets a condition, naming it by the file's own labels."""
-        found = self._one(f"SELECT {column}, {', '.join(self.names[:3])} FROM cells WHERE {condition} LIMIT 1")
+        found = self._one(
+            f"SELECT {column}, {', '.join(self.names[:3])} FROM cells WHERE {condition} LIMIT 1"
+        )
         if found:
-            row = ", ".join(f"{name} {cell or ''!r}" for name, cell in zip(self.names, found[1:], strict=False))
+            row = ", ".join(
+                f"{name} {cell or ''!r}" for name, cell in zip(self.names, found[1:], strict=False)
+            )
             cell = "" if found[0] is None else f" {found[0]!r}"
-            raise ValueError(f"{column.replace('stray', 'the cell')}{cell} {fault}, in the row with {row}")
+            raise ValueError(
+                f"{column.replace('stray', 'the cell')}{cell} {fault}, in the row with {row}"
+            )
 
     def distinct(self, column: str, limit: int) -> list[str]:
         """Some of a column's different values."""
-        return [row[0] for row in self.sql(f"SELECT DISTINCT {column} FROM cells ORDER BY 1 LIMIT {limit}").fetchall()]
+        return [
+            row[0]
+            for row in self.sql(
+                f"SELECT DISTINCT {column} FROM cells ORDER BY 1 LIMIT {limit}"
+            ).fetchall()
+        ]
 
     def flags(self, column: str) -> np.ndarray:
         """A column of true and false, in which empty is false."""
-        self.refuse(f"lower({column}) NOT IN {_TRUE} AND lower({column}) NOT IN {_FALSE}", column, "is not true or false")
+        self.refuse(
+            f"lower({column}) NOT IN {_TRUE} AND lower({column}) NOT IN {_FALSE}",
+            column,
+            "is not true or false",
+        )
         return self._array(f"coalesce(lower({column}) IN {_TRUE}, false)")
 
     def numbers(self, *columns: str) -> list[np.ndarray]:
@@ -103,18 +127,26 @@ class Cells:
 
         for kind, test in (
             ("BIGINT", r"regexp_full_match({0}, '[+-]?\d{{1,18}}(\.0*)?')"),
-            ("DOUBLE", r"isfinite(try_cast({0} AS DOUBLE)) AND NOT regexp_matches({0}, '_|^\D?\d{{16}}')"),
+            (
+                "DOUBLE",
+                r"isfinite(try_cast({0} AS DOUBLE)) AND NOT regexp_matches({0}, '_|^\D?\d{{16}}')",
+            ),
         ):
             if always(test):
                 values = [self._array(f"{column}::{kind}") for column in columns]
                 labels, places = np.unique(np.concatenate(values), return_inverse=True)
                 return labels.tolist(), np.split(places, len(columns))
 
-        formula = FORMULA.replace("'", "''")
-        words = [f"regexp_replace(nfc_normalize({column}), '^''({formula})', '\\1')" for column in columns]
+        words = [f"nfc_normalize({column})" for column in columns]
+        if self.is_csv:  # Take off the apostrophe that keeps a spreadsheet from running the cell.
+            formula = FORMULA.replace("'", "''")
+            words = [f"regexp_replace({word}, '^''({formula})', '\\1')" for word in words]
         every = " UNION ".join(f"SELECT DISTINCT {word} AS label FROM cells" for word in words)
         self.sql(f"CREATE OR REPLACE TABLE labels AS FROM ({every}) ORDER BY label")
-        joins = (f"SELECT labels.rowid AS x FROM cells JOIN labels ON {word} = label ORDER BY cells.rowid" for word in words)
+        joins = (
+            f"SELECT labels.rowid AS x FROM cells JOIN labels ON {word} = label ORDER BY cells.rowid"
+            for word in words
+        )
         places = [np.asarray(self.sql(join).fetchnumpy()["x"]) for join in joins]
         return self.sql("FROM labels").fetchnumpy()["label"].tolist(), places
 
@@ -136,7 +168,10 @@ def _find_header(
 
     def places(row: tuple[Any, ...]) -> dict[str, list[int]]:
         cells = [re.sub(r"[\W_]", "", str(cell or "")).lower() for cell in row]
-        found = {name: [i for i, cell in enumerate(cells) if cell in spellings] for name, spellings in names.items()}
+        found = {
+            name: [i for i, cell in enumerate(cells) if cell in spellings]
+            for name, spellings in names.items()
+        }
         return {name: where for name, where in found.items() if where}
 
     if not rows:
@@ -151,5 +186,7 @@ def _find_header(
         )
     for name, where in found.items():
         if len(where) > 1:
-            raise ValueError(f"it has {len(where)} columns for {name}: {[rows[header][i] for i in where]}")
+            raise ValueError(
+                f"it has {len(where)} columns for {name}: {[rows[header][i] for i in where]}"
+            )
     return header, {name: where[0] for name, where in found.items()}

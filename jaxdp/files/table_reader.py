@@ -34,7 +34,9 @@ def read_table(path: Path, max_states: int) -> Labelled:
             database.execute("SET enable_progress_bar = false")
             return _model(Cells(database, path, _COLUMNS, required=5), max_states)
     except duckdb.Error as error:
-        reason = " ".join(str(error).split("Possible")[0].split("The search space")[0].split())[:300]
+        reason = " ".join(str(error).split("Possible")[0].split("The search space")[0].split())[
+            :300
+        ]
         raise ValueError(
             f"it cannot be read as a table; a CSV file must be UTF-8, with one kind of line ending ({reason})"
         ) from None
@@ -60,13 +62,17 @@ def _model(cells: Cells, max_states: int) -> Labelled:
         start = np.zeros(len(states))
         start[state] = starts[0]
         for row in np.flatnonzero(start[state] != starts[0])[:1]:
-            raise ValueError(f"start must be one probability for each state, but differs for {states[state[row]]!r}")
+            raise ValueError(
+                f"start must be one probability for each state, but differs for {states[state[row]]!r}"
+            )
 
     def describe(s: int, a: int | None = None) -> str:
         return f"state {states[s]!r}" + ("" if a is None else f", action {actions[a]!r}")
 
     entries = Transitions(state, action, next_state, probability, reward, done)
-    return Labelled(build(entries, len(states), len(actions), start, max_states, describe), states, actions)
+    return Labelled(
+        build(entries, len(states), len(actions), start, max_states, describe), states, actions
+    )
 
 
 def _check_spelling(states: list[Any], state: np.ndarray) -> None:

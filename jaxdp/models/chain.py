@@ -26,12 +26,11 @@ class Chain(MDP):
     def _mix(self, table: Array) -> Array:
         if self.policy.ndim == 1:
             return pick(table, self.policy)[None]
-        return total(self.policy * jnp.where(table == -jnp.inf, 0, table))[None]
+        return total(self.policy * table)[None]
 
     def _mean_reward(self) -> tuple[Array, Array]:
-        rewards = self.mdp.rewards
-        size = jnp.where(self.mdp.available, abs(rewards), 0)
-        return mean_reward(self._mix(rewards), self._mix(size), self.row_length)
+        rewards = jnp.where(self.mdp.available, self.mdp.rewards, 0)
+        return mean_reward(self._mix(rewards), self._mix(abs(rewards)), self.row_length)
 
     @property
     def start(self) -> Array:
@@ -86,7 +85,9 @@ class Chain(MDP):
 
     def successors_of(self, state: Array) -> tuple[Array, Array]:
         successors, chances = self.mdp.successors_of(state)
-        return successors.reshape(1, -1), (self._weights_at(state)[:, None] * chances).reshape(1, -1)
+        return successors.reshape(1, -1), (self._weights_at(state)[:, None] * chances).reshape(
+            1, -1
+        )
 
     def drift_at(self, state: Array, value: Array) -> Array:
         return total(self._weights_at(state) * self.mdp.drift_at(state, value))[None]

@@ -47,7 +47,11 @@ class DenseMDP(Table):
 
     def expect(self, value: Array) -> Array:
         # HIGHEST, because a GPU would otherwise multiply float32 with a 10-bit mantissa.
-        return jnp.matmul(self.matrix, value, precision=lax.Precision.HIGHEST).reshape(self.num_states, -1).T
+        return (
+            jnp.matmul(self.matrix, value, precision=lax.Precision.HIGHEST)
+            .reshape(self.num_states, -1)
+            .T
+        )
 
     def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
         steps = through(value[None, :] - value[:, None])
@@ -112,7 +116,9 @@ def dense_mdp(
     mask = checks.flags("action_mask", action_mask, "[S, A]", shape[:2], default=True)
     start = checks.start(start, num_states, dtype)
     transitions = as_array("transitions", transitions, dtype)
-    rows = check_rows(checks, "transitions", transitions, spread_rewards(rewards, shape), terminal, mask)
+    rows = check_rows(
+        checks, "transitions", transitions, spread_rewards(rewards, shape), terminal, mask
+    )
     return on_device(
         DenseMDP(
             start=start,

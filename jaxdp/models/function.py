@@ -62,7 +62,9 @@ class Rule(NamedTuple):
         strides = np.cumprod([1, *np.atleast_1d(sizes)[:0:-1]])[::-1].reshape(sizes.shape)
         return jnp.where(exists, (whole * strides.astype(np.int32)).sum(), -1)
 
-    def outcome(self, params: Any, number: Array, action: Array, event: Array) -> tuple[Array, Array, Array]:
+    def outcome(
+        self, params: Any, number: Array, action: Array, event: Array
+    ) -> tuple[Array, Array, Array]:
         """The user's `(probability, next_state, reward)`, with their shapes checked."""
         result = self.step(params, self.state(number), action, event)
         if not isinstance(result, Sequence) or len(result) != 3:
@@ -70,7 +72,9 @@ class Rule(NamedTuple):
         probability, next_state, reward = map(jnp.asarray, result)
         wanted = ((), np.shape(self.states), ())
         if (found := (probability.shape, next_state.shape, reward.shape)) != wanted:
-            raise ValueError(f"step must return (probability, next_state, reward) of shapes {wanted}, found {found}")
+            raise ValueError(
+                f"step must return (probability, next_state, reward) of shapes {wanted}, found {found}"
+            )
         return probability, next_state, reward
 
     def rows(self, params: Any, numbers: Array, actions: Array) -> tuple[Array, Array, Array]:
@@ -85,7 +89,11 @@ class Rule(NamedTuple):
         return jax.vmap(over_actions, (0, 0, None))(numbers, actions, events)
 
     def in_blocks(
-        self, compute: Callable[[Array], Any], width: int, first: Array | int = 0, count: int | None = None
+        self,
+        compute: Callable[[Array], Any],
+        width: int,
+        first: Array | int = 0,
+        count: int | None = None,
     ) -> Any:
         """`compute(numbers)` a block of states at a time, joined on its outputs' last axis.
 
@@ -95,7 +103,9 @@ class Rule(NamedTuple):
         size = -(-count // min(count, -(-count * width * self.num_events // BLOCK_ENTRIES)))
 
         def block(begin: Array | int) -> Any:
-            return compute(jnp.minimum(first + begin + jnp.arange(size, dtype=jnp.int32), self.num_states - 1))
+            return compute(
+                jnp.minimum(first + begin + jnp.arange(size, dtype=jnp.int32), self.num_states - 1)
+            )
 
         def join(parts: Array) -> Array:
             return jnp.moveaxis(parts, 0, -2).reshape(*parts.shape[1:-1], -1)[..., :count]
@@ -103,7 +113,9 @@ class Rule(NamedTuple):
         if size == count:
             return block(0)
         # With the checkpoint a gradient computes each block again, and so stores none.
-        return jax.tree.map(join, lax.map(jax.checkpoint(block), jnp.arange(0, count, size, dtype=jnp.int32)))
+        return jax.tree.map(
+            join, lax.map(jax.checkpoint(block), jnp.arange(0, count, size, dtype=jnp.int32))
+        )
 
 
 @model
@@ -121,7 +133,9 @@ class FunctionMDP(Table):
 
     def _rows(self, numbers: Array) -> tuple[Array, Array]:
         """Successors and scaled probabilities, `[n, A, E]`."""
-        every = jnp.broadcast_to(jnp.arange(self.num_actions, dtype=jnp.int32), (len(numbers), self.num_actions))
+        every = jnp.broadcast_to(
+            jnp.arange(self.num_actions, dtype=jnp.int32), (len(numbers), self.num_actions)
+        )
         actions = every if self.actions is None else self.actions[:, numbers].T
         chances, successors, _ = self.rule.rows(self.params, numbers, actions)
         used = (self.rewards[:, numbers] > -jnp.inf).T & ~self.terminal[numbers][:, None]
@@ -155,26 +169,34 @@ class FunctionMDP(Table):
 
     def tabulated(self) -> SparseMDP:
         """The same model with its transitions stored."""
-        successors, chances = self.rule.in_blocks(lambda numbers: [x.T for x in self._rows(numbers)], self.num_actions)
+        successors, chances = self.rule.in_blocks(
+            lambda numbers: [x.T for x in self._rows(numbers)], self.num_actions
+        )
         shared = {field.name: getattr(self, field.name) for field in dataclasses.fields(Table)}
         return SparseMDP(**shared, successors=successors, probabilities=chances)
 
     def restrict(self, action: Array) -> MDP:
         if self.actions is not None:
             return self
-        return dataclasses.replace(self, actions=action[None], rewards=pick(self.rewards, action)[None])
+        return dataclasses.replace(
+            self, actions=action[None], rewards=pick(self.rewards, action)[None]
+        )
 
 
 def _raw(rule: Rule, params: Any, numbers: Array, dtype: np.dtype) -> tuple[Array, ...]:
     """The arguments of `check_lists` for these states."""
-    actions = jnp.broadcast_to(jnp.arange(rule.num_actions, dtype=jnp.int32), (len(numbers), rule.num_actions))
+    actions = jnp.broadcast_to(
+        jnp.arange(rule.num_actions, dtype=jnp.int32), (len(numbers), rule.num_actions)
+    )
     chances, successors, rewards = rule.rows(params, numbers, actions)
     states = jax.vmap(rule.state)(numbers)
     terminal, mask = jnp.zeros(len(numbers), bool), jnp.ones(actions.shape, bool)
     if rule.terminal is not None:
         terminal = jax.vmap(functools.partial(rule.terminal, params))(states).astype(bool)
     if rule.feasible is not None:
-        mask = jax.vmap(jax.vmap(functools.partial(rule.feasible, params), (None, 0)))(states, actions).astype(bool)
+        mask = jax.vmap(jax.vmap(functools.partial(rule.feasible, params), (None, 0)))(
+            states, actions
+        ).astype(bool)
     if (terminal.shape, mask.shape) != (actions.shape[:1], actions.shape):
         raise ValueError("terminal and feasible must each return one boolean")
     # An impossible event may well compute nonsense, such as the logarithm of a negative stock.
@@ -189,7 +211,9 @@ def _survey(rule: Rule, params: Any, dtype: np.dtype, tabulate: bool) -> tuple[L
     def compute(numbers: Array) -> tuple[Lists, Array, Array]:
         checks = Checks()
         successors, chances, rewards, terminal, mask = _raw(rule, params, numbers, dtype)
-        lists = check_lists(checks, successors, chances, rewards, None, terminal, mask, rule.num_states)
+        lists = check_lists(
+            checks, successors, chances, rewards, None, terminal, mask, rule.num_states
+        )
         lists = lists._replace(reward_error=jnp.broadcast_to(lists.reward_error, numbers.shape))
         if not tabulate:
             lists = lists._replace(successors=None, probabilities=None)
@@ -203,13 +227,27 @@ def _explain(rule: Rule, params: Any, dtype: np.dtype, begin: int) -> None:
     """Raise the fault in the block that begins with this state."""
     size = 1 + BLOCK_ENTRIES // (rule.num_actions * rule.num_events)
     numbers = jnp.arange(begin, min(begin + size, rule.num_states), dtype=jnp.int32)
-    successors, chances, rewards, terminal, mask = map(np.asarray, _raw(rule, params, numbers, dtype))
+    successors, chances, rewards, terminal, mask = map(
+        np.asarray, _raw(rule, params, numbers, dtype)
+    )
     try:
-        check_lists(Checks(), np.maximum(successors, 0), chances, rewards, None, terminal, mask, rule.num_states, begin)
+        check_lists(
+            Checks(),
+            np.maximum(successors, 0),
+            chances,
+            rewards,
+            None,
+            terminal,
+            mask,
+            rule.num_states,
+            begin,
+        )
     except ValueError as error:
         text = str(error).replace("action_mask", "feasible")
         raise ValueError(f"step is invalid: {text}") from None
-    is_used = (mask & ~terminal[:, None])[..., None] & ~((rewards == -np.inf) & (chances > 0)).any(-1, keepdims=True)
+    is_used = (mask & ~terminal[:, None])[..., None] & ~((rewards == -np.inf) & (chances > 0)).any(
+        -1, keepdims=True
+    )
     for s, a, e in np.argwhere((successors < 0) & (chances > 0) & is_used)[:1]:
         found = rule.outcome(params, numbers[s], jnp.int32(a), jnp.int32(e))[1]
         vector = "" if isinstance(rule.states, int) else f" = {rule.state(numbers[s])}"
@@ -254,8 +292,19 @@ def function_mdp(
     >>> jaxdp.function_mdp(walk, 0.6, states=10, num_actions=1, num_events=2)
     SparseMDP(10 states, 1 actions, up to 2 successors, float64)
     """
-    space = check_count("states", states) if np.ndim(states) == 0 else tuple(check_count("states", n) for n in states)  # type: ignore[union-attr]
-    rule = Rule(step, feasible, terminal, space, check_count("num_actions", num_actions), check_count("num_events", num_events))
+    space = (
+        check_count("states", states)
+        if np.ndim(states) == 0
+        else tuple(check_count("states", n) for n in states)
+    )  # type: ignore[union-attr]
+    rule = Rule(
+        step,
+        feasible,
+        terminal,
+        space,
+        check_count("num_actions", num_actions),
+        check_count("num_events", num_events),
+    )
     check_size(rule.num_states, max_states)
     if tabulate is None:
         tabulate = rule.num_states * rule.num_actions * rule.num_events <= TABLE_ENTRIES

@@ -85,7 +85,9 @@ class GridMDP(MDP):
 
     def backup(self, value: Array, gamma: Array) -> Array:
         landings = self._landings(self.cell_rewards + gamma * value)
-        return jnp.where(self.terminal, 0, stencil.best_move(landings, 1 - self.slip, self.slip / 2))
+        return jnp.where(
+            self.terminal, 0, stencil.best_move(landings, 1 - self.slip, self.slip / 2)
+        )
 
     def backups(self, value: Array, gamma: Array, count: Array) -> Array:
         inputs = value, self.can_move, self.terminal, self.cell_rewards, self.slip, gamma, count

@@ -55,7 +55,9 @@ def from_gymnasium(env_or_table: Any, *, start: Input = None, max_states: int = 
     if state.dtype.kind not in "iu" or action.dtype.kind not in "iu":
         raise ValueError("env_or_table must number its states and actions from 0")
     num_states = max(table) + 1 if isinstance(table, Mapping) else len(table)
-    entries = Transitions(state, action, next_state, probability.astype(float), reward.astype(float), done)
+    entries = Transitions(
+        state, action, next_state, probability.astype(float), reward.astype(float), done
+    )
     return build(entries, num_states, None, start, max_states)
 
 
@@ -80,7 +82,9 @@ def _described_by_table(env: Any) -> Any:
     core = getattr(env, "unwrapped", env)
     name = getattr(getattr(core, "spec", None), "id", type(core).__name__)
     if not isinstance(getattr(core, "P", None), Mapping | Sequence):
-        raise ValueError(f"{name} has no transition table (env.unwrapped.P); write it as a function_mdp")
+        raise ValueError(
+            f"{name} has no transition table (env.unwrapped.P); write it as a function_mdp"
+        )
     if getattr(core, "fickle_passenger", False):
         raise ValueError(
             f"{name} with fickle_passenger=True changes the destination in step(), which its table "
@@ -100,4 +104,6 @@ def _alters_steps(wrapper: Any) -> bool:
     """Whether the `step` that a wrapper runs might do more than pass on or relabel observations."""
     owner = next(cls for cls in type(wrapper).__mro__ if "step" in vars(cls))
     is_builtin = owner.__module__.partition(".")[0] in ("gymnasium", "gym")
-    return not (is_builtin and owner.__name__ in {*_NEUTRAL_WRAPPERS, "Wrapper", "ObservationWrapper"})
+    return not (
+        is_builtin and owner.__name__ in {*_NEUTRAL_WRAPPERS, "Wrapper", "ObservationWrapper"}
+    )

@@ -26,7 +26,9 @@ _LISTS = P(None, None, _AXIS)
 
 
 def _split(mesh: Mesh, rows: Callable[..., Array], *in_specs: P) -> Callable[..., Array]:
-    return jax.shard_map(rows, mesh=mesh, in_specs=in_specs, out_specs=P(None, _AXIS), check_vma=False)
+    return jax.shard_map(
+        rows, mesh=mesh, in_specs=in_specs, out_specs=P(None, _AXIS), check_vma=False
+    )
 
 
 @model
@@ -40,7 +42,9 @@ class ShardedSparseMDP(SparseMDP):
 
     def _over_lists(self, rows: Callable[..., Array], value: Array) -> Array:
         split = _split(self.mesh, rows, _LISTS, _LISTS, P(), P(_AXIS))
-        return split(self.successors, self.probabilities, value, self._padded(value))[:, : self.num_states]
+        return split(self.successors, self.probabilities, value, self._padded(value))[
+            :, : self.num_states
+        ]
 
     def _lists_of(self, lists: Array, action: Array) -> Array:
         return super()._lists_of(lists, self._padded(action))
@@ -62,12 +66,18 @@ class ShardedFunctionMDP(FunctionMDP):
 
         def share(mdp: FunctionMDP, value: Array) -> Array:
             first = lax.axis_index(_AXIS) * count
-            return mdp.rule.in_blocks(lambda numbers: rows(mdp, value, numbers), mdp.num_actions, first, count)
+            return mdp.rule.in_blocks(
+                lambda numbers: rows(mdp, value, numbers), mdp.num_actions, first, count
+            )
 
         return _split(self.mesh, share, P(), P())(self, value)[:, : self.num_states]
 
 
-_SHARDED: dict[type, Any] = {SparseMDP: ShardedSparseMDP, RaggedMDP: ShardedRaggedMDP, FunctionMDP: ShardedFunctionMDP}
+_SHARDED: dict[type, Any] = {
+    SparseMDP: ShardedSparseMDP,
+    RaggedMDP: ShardedRaggedMDP,
+    FunctionMDP: ShardedFunctionMDP,
+}
 
 
 def shard(mdp: MDP, devices: Mesh | Sequence[Any] | None = None) -> MDP:
@@ -81,20 +91,32 @@ def shard(mdp: MDP, devices: Mesh | Sequence[Any] | None = None) -> MDP:
         devices: a mesh or a list; by default all of `jax.devices()`.
     """
     if type(mdp) not in _SHARDED or is_traced(mdp):
-        raise ValueError(f"mdp must be a concrete sparse or function model, not yet split; found {mdp!r}")
-    chosen = devices.devices if isinstance(devices, Mesh) else jax.devices() if devices is None else devices
+        raise ValueError(
+            f"mdp must be a concrete sparse or function model, not yet split; found {mdp!r}"
+        )
+    chosen = (
+        devices.devices
+        if isinstance(devices, Mesh)
+        else jax.devices()
+        if devices is None
+        else devices
+    )
     mesh = Mesh(np.ravel(chosen), (_AXIS,))
     count = -(-mdp.num_states // mesh.size)
 
     def copied(leaf: Any) -> Array:
-        return jax.make_array_from_callback(np.shape(leaf), NamedSharding(mesh, P()), lambda _: np.asarray(leaf))
+        return jax.make_array_from_callback(
+            np.shape(leaf), NamedSharding(mesh, P()), lambda _: np.asarray(leaf)
+        )
 
     def split(lists: Array) -> Array:
         def part(index: Any) -> np.ndarray:
             own = np.asarray(lists)[index]
             return np.pad(own, ((0, 0), (0, 0), (0, count - own.shape[-1])))
 
-        return jax.make_array_from_callback((*lists.shape[:2], count * mesh.size), NamedSharding(mesh, _LISTS), part)
+        return jax.make_array_from_callback(
+            (*lists.shape[:2], count * mesh.size), NamedSharding(mesh, _LISTS), part
+        )
 
     def placed(field: dataclasses.Field[Any]) -> Any:
         content = getattr(mdp, field.name)
@@ -102,4 +124,6 @@ def shard(mdp: MDP, devices: Mesh | Sequence[Any] | None = None) -> MDP:
             return split(content)
         return content if field.metadata.get("static") else jax.tree.map(copied, content)
 
-    return _SHARDED[type(mdp)](**{field.name: placed(field) for field in dataclasses.fields(mdp)}, mesh=mesh)  # type: ignore[arg-type]
+    return _SHARDED[type(mdp)](
+        **{field.name: placed(field) for field in dataclasses.fields(mdp)}, mesh=mesh
+    )  # type: ignore[arg-type]

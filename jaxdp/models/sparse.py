@@ -36,7 +36,11 @@ def gather(value: Array, index: Array) -> Array:
 
 
 def _mean(
-    term: Callable[[Array, Array], Array], successors: Array, probabilities: Array, value: Array, own: Array
+    term: Callable[[Array, Array], Array],
+    successors: Array,
+    probabilities: Array,
+    value: Array,
+    own: Array,
 ) -> Array:
     """`E[term(value(s'), own(s))]`, `[A, S]`."""
 
@@ -52,7 +56,9 @@ def _mean(
     # A loop keeps few streams of memory open, and stops XLA from repeating the gathers for each use
     # of the result.
     zero = jnp.zeros_like(probabilities[0])
-    return lax.fori_loop(0, length, lambda k, sum_: sum_ + terms(k), zero, unroll=min(4, max(1, length // 2)))
+    return lax.fori_loop(
+        0, length, lambda k, sum_: sum_ + terms(k), zero, unroll=min(4, max(1, length // 2))
+    )
 
 
 @model
@@ -76,7 +82,9 @@ class SparseMDP(Table):
         return self._over_lists(functools.partial(_mean, lambda there, _: there), value)
 
     def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
-        return self._over_lists(functools.partial(_mean, lambda there, here: through(there - here)), value)
+        return self._over_lists(
+            functools.partial(_mean, lambda there, here: through(there - here)), value
+        )
 
     def largest(self, value: Array) -> Array:
         def rows(successors: Array, probabilities: Array, value: Array, _: Array) -> Array:
@@ -149,7 +157,9 @@ def assemble(check: Callable[[slice], Lists], num_states: int, row_entries: int)
         states = slice(begin, min(begin + block, num_states))
         part = check(states)
         if whole is None:
-            whole = Lists(*(_room_for(x, num_states) for x in part[:-1]), np.array(part.reward_error))
+            whole = Lists(
+                *(_room_for(x, num_states) for x in part[:-1]), np.array(part.reward_error)
+            )
         for target, source in zip(whole[:-1], part[:-1], strict=True):
             if target is not None:
                 target[..., states] = source

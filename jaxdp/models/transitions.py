@@ -26,7 +26,6 @@ from jaxdp.models.rows import bad_sum, check_available, mark_unavailable, mean_r
 from jaxdp.models.sparse import SparseMDP
 
 
-
 class Transitions(NamedTuple):
     """One entry for each transition."""
 
@@ -93,7 +92,9 @@ def build(
     `names` are what the caller calls the probabilities and the rewards.
     """
     checks, dtype = Checks(), precision(entries.probability, entries.reward)
-    entries, num_states, num_actions = _check_entries(checks, entries, dtype, num_states, num_actions, max_states)
+    entries, num_states, num_actions = _check_entries(
+        checks, entries, dtype, num_states, num_actions, max_states
+    )
     state, action, next_state, probability, reward, done = entries
     layout = Layout.of(state, action, num_states, num_actions)
     xp = namespace(*entries)
@@ -116,7 +117,8 @@ def build(
     )
     used = of_row(available)
     checks.require(
-        (reward < np.inf) | ~used, lambda i: f"{names[1]} must be finite or -inf, found {reward[i]} at {at(i)}"
+        (reward < np.inf) | ~used,
+        lambda i: f"{names[1]} must be finite or -inf, found {reward[i]} at {at(i)}",
     )
     checks.require(
         ((probability >= 0) & (probability < np.inf)) | ~used,
@@ -130,13 +132,17 @@ def build(
     )
     probability = probability / of_row(xp.where(mass > 0, mass, 1))
     terms = probability * xp.where(used & xp.isfinite(reward), reward, 0)
-    mean, error = mean_reward(layout.row_sums(terms), layout.row_sums(abs(terms)), layout.row_length)
+    mean, error = mean_reward(
+        layout.row_sums(terms), layout.row_sums(abs(terms)), layout.row_length
+    )
 
     onward = probability if done is None else xp.where(done, 0, probability)
     exists = (next_state >= 0) & (next_state < num_states)
     checks.require(
         exists | (onward == 0),
-        lambda i: f"next_state must be from 0 to {num_states - 1}, found {next_state[i]} at {at(i)}",
+        lambda i: (
+            f"next_state must be from 0 to {num_states - 1}, found {next_state[i]} at {at(i)}"
+        ),
     )
     successors, piece_successors = layout.place(xp.where(exists, next_state, 0).astype(np.int32))
     probabilities, piece_probabilities = layout.place(onward)
@@ -195,7 +201,9 @@ def _check_entries(
 
     def index(name: str, array: Input, count: int) -> Input:
         exists = (array >= 0) & (array < count)
-        checks.require(exists, lambda i: f"{name} must be from 0 to {count - 1}, found {array[i]} at entry {i}")
+        checks.require(
+            exists, lambda i: f"{name} must be from 0 to {count - 1}, found {array[i]} at entry {i}"
+        )
         return namespace(array).where(exists, array, 0).astype(np.int32)
 
     with np.errstate(invalid="ignore"):
@@ -244,7 +252,11 @@ def from_scipy(
     >>> jaxdp.from_scipy([sparse.eye_array(3), sparse.eye_array(3)], [0.0, 1.0, 2.0])
     SparseMDP(3 states, 2 actions, up to 1 successors, float64)
     """
-    if hasattr(matrices, "tocoo") or not len(matrices) or not all(hasattr(m, "tocoo") for m in matrices):
+    if (
+        hasattr(matrices, "tocoo")
+        or not len(matrices)
+        or not all(hasattr(m, "tocoo") for m in matrices)
+    ):
         raise ValueError("matrices must be a list of SciPy sparse matrices, one for each action")
     size = num_states, num_actions = matrices[0].shape[0], len(matrices)
     check_size(num_states, max_states)
@@ -261,8 +273,12 @@ def from_scipy(
     terminal = checks.flags("terminal", terminal, "[S]", size[:1], default=False)
     mask = checks.flags("action_mask", action_mask, "[S, A]", size, default=True)
     if is_traced(terminal, mask):
-        raise ValueError("terminal and action_mask decide what from_scipy stores, so they cannot be traced")
-    rewards = namespace(rewards).broadcast_to(rewards.reshape(rewards.shape + (1,) * (2 - rewards.ndim)), size)
+        raise ValueError(
+            "terminal and action_mask decide what from_scipy stores, so they cannot be traced"
+        )
+    rewards = namespace(rewards).broadcast_to(
+        rewards.reshape(rewards.shape + (1,) * (2 - rewards.ndim)), size
+    )
     used = mask & ~terminal[:, None]
     if not is_traced(rewards):
         used &= rewards != -np.inf

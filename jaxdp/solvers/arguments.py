@@ -30,11 +30,15 @@ def check_model(mdp: Any) -> Checks:
         hint = "its .mdp" if hasattr(mdp, "mdp") else "a model such as jaxdp.dense_mdp(...)"
         raise ValueError(f"mdp must be a jaxdp model, found {type(mdp).__name__}; pass {hint}")
     if mdp.start.ndim != 1:
-        raise ValueError(f"mdp is a batch of {mdp.start.shape[:-1]} models; solve it under jax.vmap")
+        raise ValueError(
+            f"mdp is a batch of {mdp.start.shape[:-1]} models; solve it under jax.vmap"
+        )
     return Checks()
 
 
-def check_values(checks: Checks, name: str, values: Input, mdp: MDP, *, finite: bool = False) -> Input:
+def check_values(
+    checks: Checks, name: str, values: Input, mdp: MDP, *, finite: bool = False
+) -> Input:
     """A value for each state, `[S]`. `-inf` is allowed unless it must be `finite`."""
     values = as_array(name, values, mdp.dtype)
     check_shape(name, values, {"[S]": (mdp.num_states,)})
@@ -71,11 +75,15 @@ def _check_tol(checks: Checks, tol: Input, dtype: np.dtype) -> Input:
     return np.nextafter(rounded, dtype.type(0)) if rounded > given else rounded
 
 
-def check_stop(checks: Checks, tol: Input, max_iterations: Input, dtype: np.dtype) -> tuple[Input, Input]:
+def check_stop(
+    checks: Checks, tol: Input, max_iterations: Input, dtype: np.dtype
+) -> tuple[Input, Input]:
     """The caller's tolerance and iteration limit, each of which may be None."""
     return (
         None if tol is None else _check_tol(checks, tol, dtype),
-        None if max_iterations is None else check_limit(checks, "max_iterations", max_iterations, 0),
+        None
+        if max_iterations is None
+        else check_limit(checks, "max_iterations", max_iterations, 0),
     )
 
 
@@ -134,7 +142,9 @@ def _from_dict(name: str, policy: Mapping[Any, Any], terminal: Input, mdp: MDP) 
 
     def index(key: Any, kind: str, count: int, where: str = "") -> int:
         if not isinstance(key, int | np.integer) or not 0 <= key < count:
-            raise ValueError(f"{name} names {kind} {key!r}{where}; {kind}s run from 0 to {count - 1}")
+            raise ValueError(
+                f"{name} names {kind} {key!r}{where}; {kind}s run from 0 to {count - 1}"
+            )
         return int(key)
 
     given = {index(state, "state", num_states): choice for state, choice in policy.items()}
@@ -146,7 +156,9 @@ def _from_dict(name: str, policy: Mapping[Any, Any], terminal: Input, mdp: MDP) 
         return [given.get(state, -1) for state in range(num_states)]
     rows: list[list[Any]] = [[0.0] * num_actions for _ in range(num_states)]
     for state, choice in given.items():
-        for action, chance in (choice if isinstance(choice, Mapping) else {int(choice): 1.0}).items():
+        for action, chance in (
+            choice if isinstance(choice, Mapping) else {int(choice): 1.0}
+        ).items():
             rows[state][index(action, "action", num_actions, f" at state {state}")] = chance
     return rows
 
@@ -158,7 +170,9 @@ def report(solution: Solution, mdp: MDP, *, limited: bool = False) -> Solution:
     status = Status(int(solution.status))
     if status == Status.INVALID_INPUT:
         if not mdp.valid:
-            raise ValueError("mdp was built from invalid traced input; build it outside jit to see why")
+            raise ValueError(
+                "mdp was built from invalid traced input; build it outside jit to see why"
+            )
         raise ValueError(
             "gamma is 1, but the model has no end: no terminal state, no transition marked done, and "
             "no states that can keep reward 0 forever. Use gamma below 1, backward_induction or "

@@ -59,16 +59,22 @@ class Adaptive(Method):
         old = state.memory
         active = bellman.active & ~state.settled
         system = bellman.system(old.policy)
-        enough = jnp.fmax(jnp.where(target < jnp.inf, target / 4, 0), roundoff(target) * norm(old.ahead))
+        enough = jnp.fmax(
+            jnp.where(target < jnp.inf, target / 4, 0), roundoff(target) * norm(old.ahead)
+        )
         goal = jnp.where(old.is_static, enough, jnp.maximum(old.spread / 100, enough))
 
         exact = active & old.is_static & old.is_slow
         value, solving = when(
             exact,
-            lambda: bellman.evaluate(old.policy, old.ahead, jnp.maximum(old.spread / 1e4, enough), exact),
+            lambda: bellman.evaluate(
+                old.policy, old.ahead, jnp.maximum(old.spread / 1e4, enough), exact
+            ),
             (old.ahead, jnp.int32(0)),
         )
-        value, before, after, sweeps = _relax(bellman, system, value, goal, enough, old.turn, active)
+        value, before, after, sweeps = _relax(
+            bellman, system, value, goal, enough, old.turn, active
+        )
         rate = jnp.log(after / before) / sweeps
         is_slow = (after > goal) & ~(jnp.log(enough / after) >= SLOW_SWEEPS * rate)
 
@@ -83,9 +89,12 @@ class Adaptive(Method):
         # Where all actions look alike, a fixed choice may point away from the news for ever. Taking
         # turns lets values spread by many states in each evaluation, not by one.
         trial = policy if bellman.is_soft else _by_turns(q, margin, old.turn)
-        memory = _Memory(trial, ahead, spread, old.turn + 1, is_static, is_slow | (exact & old.is_slow))
+        memory = _Memory(
+            trial, ahead, spread, old.turn + 1, is_static, is_slow | (exact & old.is_slow)
+        )
         sweeps += state.sweeps + solving + 1
-        return Iterate(value, reading, reading.residual, sweeps, state.settled, memory, policy)
+        is_stuck = exact & is_static & (spread > old.spread / 2)
+        return Iterate(value, reading, reading.residual, sweeps, is_stuck, memory, policy)
 
     def limit(self, bellman: Bellman) -> Array:
         return jnp.minimum(super().limit(bellman), PolicyIteration().limit(bellman))
@@ -109,7 +118,13 @@ def _spread(bellman: Bellman, change: Array) -> Array:
 
 
 def _relax(
-    bellman: Bellman, system: System, value: Array, goal: Array, enough: Array, turn: Array, active: Array
+    bellman: Bellman,
+    system: System,
+    value: Array,
+    goal: Array,
+    enough: Array,
+    turn: Array,
+    active: Array,
 ) -> tuple[Array, Array, Array, Array]:
     """Sweep towards `goal`. Returns the value, the first and the last change, and the sweeps made."""
     if system.chain.work >= bellman.mdp.work and bellman.mdp.num_actions > 1:
@@ -124,9 +139,13 @@ def _relax(
 
         def sweeps(value: Array) -> tuple[Array, Array]:
             # As a loop, because XLA would fuse two sweeps into one with K times the gathers.
-            return lax.fori_loop(0, stride, lambda _, v: (v[1], bellman.policy_backup(system, v[1])), (value, value))
+            return lax.fori_loop(
+                0, stride, lambda _, v: (v[1], bellman.policy_backup(system, v[1])), (value, value)
+            )
 
-    def advance(n: Array, state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+    def advance(
+        n: Array, state: tuple[Array, Array, Array, Array]
+    ) -> tuple[Array, Array, Array, Array]:
         previous, value = sweeps(state[0])
         change = _spread(bellman, value - previous)
         return value, jnp.where(n == 0, change, state[1]), change, state[3] + stride

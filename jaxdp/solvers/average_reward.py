@@ -65,7 +65,9 @@ def _solve(mdp: MDP, stop: Stop, valid: Array) -> Solution:
     frozen, stop = Bellman(lax.stop_gradient(mdp), one, valid), lax.stop_gradient(stop)
     end = _search(frozen, stop)
     policy = frozen.choose(end.value, 16 * roundoff(one) * _scale(end))
-    gains, bias = _evaluate(Bellman(mdp, one, valid).system(policy), end.sweeps, valid & ~end.unequal)
+    gains, bias = _evaluate(
+        Bellman(mdp, one, valid).system(policy), end.sweeps, valid & ~end.unequal
+    )
 
     # The policy's own gain is far more accurate than the middle of the interval, if it was found.
     gain, is_found = (mdp.start * gains).sum(), jnp.isfinite(bias).all()
@@ -117,7 +119,9 @@ def _search(bellman: Bellman, stop: Stop) -> _Search:
         return new._replace(
             reached=high - low <= bounds.target(stop.tol, _scale(new)),
             stalled=no_better | ~(high - low < jnp.inf),
-            unequal=when(is_due, lambda: _splits(mdp, policy, below, above, low, high, is_due), old.unequal),
+            unequal=when(
+                is_due, lambda: _splits(mdp, policy, below, above, low, high, is_due), old.unequal
+            ),
         )
 
     def unfinished(n: Array, state: _Search) -> Array:
@@ -153,7 +157,12 @@ def _evaluate(system: linear.System, mixing: Array, active: Array) -> tuple[Arra
     """
     chain = lax.stop_gradient(system.chain)
     push = linear.transposed(lambda x: chain.expect(x)[0], chain.start)
-    visits = lax.fori_loop(0, jnp.where(active, mixing + 64, 0), lambda _, x: (x + push(x)) / 2, jnp.ones_like(chain.start))
+    visits = lax.fori_loop(
+        0,
+        jnp.where(active, mixing + 64, 0),
+        lambda _, x: (x + push(x)) / 2,
+        jnp.ones_like(chain.start),
+    )
     is_head = graph.class_heads(chain, jnp.argsort(jnp.argsort(visits)), active)
     to_head = system._replace(discount=jnp.where(is_head, 0, system.discount))
 

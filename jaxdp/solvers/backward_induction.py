@@ -16,7 +16,12 @@ from jaxdp.solvers.finish import fail
 
 
 def backward_induction(
-    mdp: MDP, horizon: int, gamma: Input = 1.0, *, final_value: Input = None, temperature: Input = None
+    mdp: MDP,
+    horizon: int,
+    gamma: Input = 1.0,
+    *,
+    final_value: Input = None,
+    temperature: Input = None,
 ) -> Solution:
     """Plan a fixed number of decisions: `V[t] = max_a r + gamma E[V[t + 1]]`, from the last back.
 
@@ -49,7 +54,12 @@ def backward_induction(
 
 @functools.partial(jax.jit, static_argnames="horizon")
 def _solve(
-    mdp: MDP, gamma: Array, final: Array | None, temperature: Array | None, valid: Array, horizon: int
+    mdp: MDP,
+    gamma: Array,
+    final: Array | None,
+    temperature: Array | None,
+    valid: Array,
+    horizon: int,
 ) -> Solution:
     bellman = operator_for(mdp, gamma, temperature)
     frozen = operator_for(*lax.stop_gradient((mdp, gamma, temperature)))
@@ -62,13 +72,22 @@ def _solve(
         change = frozen.best(advantages, mdp.terminal)
         value = frozen.pin(fixed + change)
         error = norm(frozen.best(advantages + rounding, mdp.terminal) - change)
-        error += norm(change - frozen.best(advantages - rounding, mdp.terminal)) + 4 * unit * norm(change)
+        error += norm(change - frozen.best(advantages - rounding, mdp.terminal)) + 4 * unit * norm(
+            change
+        )
         # The value comes from the accurate form above, and its derivative from the chosen action.
         q = bellman.q(later)
-        policy = bellman.greedy(q) if bellman.is_soft else first(frozen.ties(advantages, rounding, 4 * unit * norm(fixed)))
+        policy = (
+            bellman.greedy(q)
+            if bellman.is_soft
+            else first(frozen.ties(advantages, rounding, 4 * unit * norm(fixed)))
+        )
         moving = bellman.pin(bellman.best(q, mdp.terminal) if bellman.is_soft else pick(q, policy))
         value += moving - lax.stop_gradient(moving)
-        return value, (*bellman.publish(value, policy), error + unit * norm(lax.stop_gradient(value)))
+        return value, (
+            *bellman.publish(value, policy),
+            error + unit * norm(lax.stop_gradient(value)),
+        )
 
     last = bellman.pin(jnp.zeros_like(mdp.start) if final is None else final)
     _, (values, policies, errors) = lax.scan(decide, last, length=horizon, reverse=True)

@@ -97,7 +97,9 @@ def run(
         checks.require(
             gamma < 1, lambda: "a temperature needs gamma below 1, except in backward_induction"
         )
-    stop = Stop(*arguments.check_stop(checks, options.get("tol"), options.get("max_iterations"), dtype))
+    stop = Stop(
+        *arguments.check_stop(checks, options.get("tol"), options.get("max_iterations"), dtype)
+    )
     start = Start(arguments.check_init(checks, options.get("init"), mdp), init_policy)
 
     highest = ceiling if is_traced(gamma) else gamma
@@ -110,7 +112,9 @@ def run(
         rows=check_count("history", options.get("history") or 0, least=0),
     )
     problem = _Problem(mdp, policy, gamma, temperature, start, stop, checks.valid)
-    return arguments.report(_solve(method, problem, shape), mdp, limited=stop.max_iterations is not None)
+    return arguments.report(
+        _solve(method, problem, shape), mdp, limited=stop.max_iterations is not None
+    )
 
 
 def _may_retry(gamma: Input, stop: Stop) -> Input:
@@ -134,7 +138,9 @@ def _showing(solution: Solution, policy: Array) -> Solution:
     history = solution.history
     if history is not None:
         filled = ~jnp.isnan(history.residual).reshape((-1,) + (1,) * policy.ndim)
-        history = dataclasses.replace(history, policy=jnp.where(filled, policy[None], unused(policy)[None]))
+        history = dataclasses.replace(
+            history, policy=jnp.where(filled, policy[None], unused(policy)[None])
+        )
     return dataclasses.replace(solution, policy=policy, history=history)
 
 
@@ -153,7 +159,9 @@ def _forward(method: Method, problem: _Problem, shape: _Shape) -> Solution:
         solution = _discounted(method, problem, shape, problem.valid & ~near_one)
         needed = near_one
         if problem.gamma.dtype == jnp.float32:
-            needed |= _may_retry(problem.gamma, problem.stop) & (solution.status == Status.PRECISION_LIMIT)
+            needed |= _may_retry(problem.gamma, problem.stop) & (
+                solution.status == Status.PRECISION_LIMIT
+            )
         solution = when(needed, lambda: _episodic(method, problem, shape, needed), solution)
     return fail(solution, ~problem.valid, Status.INVALID_INPUT)
 
@@ -171,7 +179,9 @@ def _discounted(method: Method, problem: _Problem, shape: _Shape, active: Array)
 
 def _episodic(method: Method, problem: _Problem, shape: _Shape, active: Array) -> Solution:
     mdp, gamma = problem.subject, problem.gamma
-    rules, cycles, has_end = analyse(mdp, gamma, active, may_gain=shape.may_gain, may_cycle=shape.may_cycle)
+    rules, cycles, has_end = analyse(
+        mdp, gamma, active, may_gain=shape.may_gain, may_cycle=shape.may_cycle
+    )
     if problem.policy is not None:  # A policy that never ends is no fault of a model that can.
         has_end = problem.mdp.has_end | rules.sticky | free_actions(problem.mdp, active).any()
     endless = (gamma == 1) & ~has_end

@@ -38,7 +38,7 @@ def evaluate_policy(
 
     >>> uniform = jnp.full((16, 4), 0.25)
     >>> round(float(jaxdp.evaluate_policy(jaxdp.envs.gridworld(4, 4), uniform, 0.9).value[0]), 4)
-    -9.3607
+    -9.3609
     """
     if options.get("temperature") is not None:
         raise ValueError("evaluate_policy takes no temperature: the policy is given")
@@ -46,7 +46,9 @@ def evaluate_policy(
         counts_sweeps = options.get("history") or options.get("max_iterations") is not None
         method = "jacobi" if counts_sweeps else "linear"
     if method not in _METHODS:
-        raise ValueError(f"method must be one of {', '.join(map(repr, _METHODS))}, found {method!r}")
+        raise ValueError(
+            f"method must be one of {', '.join(map(repr, _METHODS))}, found {method!r}"
+        )
     checks = check_model(mdp)
     policy = check_policy(checks, "policy", policy, mdp)
     return driver.run(_METHODS[method](), mdp, gamma, checks, policy=policy, **options)

@@ -17,7 +17,9 @@ TIE_BREAK_WORK = 2**26
 """Multiply-adds that may go into telling a tie from a near tie."""
 
 
-def finish(bellman: Bellman, bounds: Bounds, run: Run, stop: Stop, history: History | None) -> Solution:
+def finish(
+    bellman: Bellman, bounds: Bounds, run: Run, stop: Stop, history: History | None
+) -> Solution:
     """Conclude a run. The loop's bound assumes the worst of rounding; a sharper one is taken here."""
     state = run.state
     short = bellman.active & ~run.reached
@@ -35,7 +37,9 @@ def finish(bellman: Bellman, bounds: Bounds, run: Run, stop: Stop, history: Hist
     value, (shift, bound, scale) = when(short, sharpen, (state.value, run.estimate))
 
     def conclude() -> tuple[Array, Array]:
-        return bellman.conclude(*_guide(bellman, bounds, run, value, Estimate(shift, bound, scale)), short)
+        return bellman.conclude(
+            *_guide(bellman, bounds, run, value, Estimate(shift, bound, scale)), short
+        )
 
     if state.policy is None or bellman.is_episodic or _can_break_ties(bellman):
         policy, certified = conclude()
@@ -44,7 +48,9 @@ def finish(bellman: Bellman, bounds: Bounds, run: Run, stop: Stop, history: Hist
     value += shift
     bound = jnp.where(shift == 0, jnp.minimum(bound, certified), bound)
 
-    allowed = jnp.where(at_floor, bounds.acceptable(stop.tol, scale), bounds.target(stop.tol, scale))
+    allowed = jnp.where(
+        at_floor, bounds.acceptable(stop.tol, scale), bounds.target(stop.tol, scale)
+    )
     converged = run.reached | ((bound <= allowed) & (bound < jnp.inf))
     failure = jnp.where(run.stalled, Status.PRECISION_LIMIT, Status.MAX_ITERATIONS)
     value, policy = bellman.publish(value, policy)
@@ -66,7 +72,9 @@ def fail(solution: Solution, flag: Array, status: Status) -> Solution:
     blank = jax.tree.map(unused, solution)
     failed = dataclasses.replace(
         blank,
-        policy=blank.policy if jnp.issubdtype(blank.policy.dtype, jnp.floating) else 0 * blank.policy,
+        policy=blank.policy
+        if jnp.issubdtype(blank.policy.dtype, jnp.floating)
+        else 0 * blank.policy,
         status=jnp.int32(status),
         converged=jnp.bool_(False),
         error_bound=jnp.full_like(solution.error_bound, jnp.inf),
@@ -91,13 +99,19 @@ def _calm(bellman: Bellman, bounds: Bounds, run: Run, stop: Stop, active: Array)
     reading, value = run.state.reading, run.state.value
     if stop.tol is None and not is_single(value):  # Float64 has digits to spare: compile nothing.
         return value
-    swinging = (reading.low < 0) & (reading.high > 0) & (run.lowest > 4 * roundoff(value) * reading.scale)
+    swinging = (
+        (reading.low < 0) & (reading.high > 0) & (run.lowest > 4 * roundoff(value) * reading.scale)
+    )
     spoils = run.lowest * bounds.horizon(reading) > bounds.acceptable(stop.tol, reading.scale) / 4
     return _settle(bellman, value, run.state.sweeps + 256, active & run.stalled & swinging & spoils)
 
 
 def _can_break_ties(bellman: Bellman) -> bool:
-    return not bellman.is_soft and bellman.mdp.num_actions > 1 and 64 * bellman.mdp.work <= TIE_BREAK_WORK
+    return (
+        not bellman.is_soft
+        and bellman.mdp.num_actions > 1
+        and 64 * bellman.mdp.work <= TIE_BREAK_WORK
+    )
 
 
 def _guide(

@@ -47,7 +47,9 @@ def attach(
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _fixed_point(episodic: bool, inputs: _Inputs, value: Array, policy: Array, trusted: Array) -> Array:
+def _fixed_point(
+    episodic: bool, inputs: _Inputs, value: Array, policy: Array, trusted: Array
+) -> Array:
     return value
 
 

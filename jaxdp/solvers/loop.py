@@ -54,7 +54,9 @@ class Method(abc.ABC):
     def skip(self, bellman: Bellman, value: Array, count: Array) -> Array:
         """The value after `count` single sweeps. Only it is carried, so XLA drops their measuring."""
         target = jnp.zeros((), value.dtype)
-        return lax.fori_loop(0, count, lambda _, v: self.step(bellman, Iterate.first(v), target).value, value)
+        return lax.fori_loop(
+            0, count, lambda _, v: self.step(bellman, Iterate.first(v), target).value, value
+        )
 
     def limit(self, bellman: Bellman) -> Array:
         """The default for `max_iterations`: enough to cross the whole range of a float."""
@@ -123,10 +125,14 @@ def iterate(
     state = method.start(bellman, start)
     unknown, no = state.residual, jnp.bool_(False)
     count = jnp.int32(0)
-    run = Run(state, Estimate(jnp.zeros_like(unknown), unknown, unknown), count, no, no, unknown, count)
+    run = Run(
+        state, Estimate(jnp.zeros_like(unknown), unknown, unknown), count, no, no, unknown, count
+    )
     carry = count, *per_lane(bellman.active, (run, _blank_history(rows, bellman, state)))
     if start.policy is not None and start.policy.ndim == 2:
-        carry = block(carry)  # Its successors may be deterministic, and a loop's carry has one shape.
+        carry = block(
+            carry
+        )  # Its successors may be deterministic, and a loop's carry has one shape.
     _, run, history = lax.while_loop(lambda carry: any_lane(unfinished(carry[1])), block, carry)
     return run, history
 
@@ -190,7 +196,9 @@ def _blank_history(rows: int, bellman: Bellman, state: Iterate) -> History | Non
     return jax.tree.map(lambda x: unused(x, (rows,)), jax.eval_shape(lambda: _row(bellman, state)))
 
 
-def _record(history: History, index: Array, bellman: Bellman, state: Iterate, live: Array) -> History:
+def _record(
+    history: History, index: Array, bellman: Bellman, state: Iterate, live: Array
+) -> History:
     def write(rows: Array, row: Array) -> Array:
         return rows.at[index].set(jnp.where(live, row, unused(row)), mode="drop")
 

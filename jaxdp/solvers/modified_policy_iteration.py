@@ -34,7 +34,9 @@ class ModifiedPolicyIteration(Method):
     def step(self, bellman: Bellman, state: Iterate, target: Array) -> Iterate:
         policy, value = state.memory
         system = bellman.system(policy)
-        value = lax.fori_loop(1, self.evaluation_sweeps, lambda _, v: bellman.policy_backup(system, v), value)
+        value = lax.fori_loop(
+            1, self.evaluation_sweeps, lambda _, v: bellman.policy_backup(system, v), value
+        )
         policy, ahead = look_ahead(bellman, value)
         reading = Reading.of(value, ahead - value)
         sweeps = state.sweeps + self.evaluation_sweeps
@@ -64,5 +66,7 @@ def modified_policy_iteration(
     -4.98878
     """
     checks = check_model(mdp)
-    method = ModifiedPolicyIteration(check_limit(checks, "evaluation_sweeps", evaluation_sweeps, least=1))
+    method = ModifiedPolicyIteration(
+        check_limit(checks, "evaluation_sweeps", evaluation_sweeps, least=1)
+    )
     return driver.run(method, mdp, gamma, checks, **options)

@@ -33,7 +33,9 @@ class PolicyIteration(Method):
         if better.shape == policy.shape:
             stable |= (better == policy).all()
         reading = Reading.of(value, change)
-        return Iterate(value, reading, reading.residual, state.sweeps + solved.sweeps + 1, stable, better)
+        return Iterate(
+            value, reading, reading.residual, state.sweeps + solved.sweeps + 1, stable, better
+        )
 
     def limit(self, bellman: Bellman) -> Array:
         return jnp.int32(min(1000 + bellman.mdp.num_states * bellman.mdp.num_actions, 2**30))

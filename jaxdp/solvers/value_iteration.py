@@ -32,7 +32,9 @@ class Jacobi(Method):
         last = Reading.of(value, value - state.value)
         # The next change is a discounted mean of this one.
         ahead = last._replace(low=bellman.gamma * last.low, high=bellman.gamma * last.high)
-        return state._replace(value=value, reading=ahead, residual=last.residual, sweeps=state.sweeps + 1)
+        return state._replace(
+            value=value, reading=ahead, residual=last.residual, sweeps=state.sweeps + 1
+        )
 
 
 @model
@@ -56,7 +58,9 @@ class GaussSeidel(Method):
         # Each backup saw some states as they are now, and the others before this change.
         low, high = jnp.minimum(last.low, 0), jnp.maximum(last.high, 0)
         ahead = last._replace(low=bellman.gamma * low, high=bellman.gamma * high)
-        return state._replace(value=value, reading=ahead, residual=last.residual, sweeps=state.sweeps + 1)
+        return state._replace(
+            value=value, reading=ahead, residual=last.residual, sweeps=state.sweeps + 1
+        )
 
 
 _UPDATES = {"jacobi": Jacobi, "gauss_seidel": GaussSeidel}

@@ -24,7 +24,9 @@ def _equations(jaxpr: Any) -> Iterator[Any]:
 
 def _bytes(variable: Any) -> int:
     aval = variable.aval
-    return math.prod(getattr(aval, "shape", ())) * getattr(getattr(aval, "dtype", None), "itemsize", 8)
+    return math.prod(getattr(aval, "shape", ())) * getattr(
+        getattr(aval, "dtype", None), "itemsize", 8
+    )
 
 
 def chunk_size_for(jaxpr: Any, device: Any) -> int:

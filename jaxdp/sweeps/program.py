@@ -35,7 +35,9 @@ class Traced:
     def of(cls, fn: Callable[..., Any], axes: dict[str, Any]) -> "Traced":
         """Trace `fn` for the entries of these axes."""
         one = [jax.ShapeDtypeStruct((), axis.dtype) for axis in axes.values()]
-        trace = jax.make_jaxpr(lambda *xs: fn(**dict(zip(axes, xs, strict=True))), return_shape=True)
+        trace = jax.make_jaxpr(
+            lambda *xs: fn(**dict(zip(axes, xs, strict=True))), return_shape=True
+        )
         return cls(*trace(*one))
 
     def run(self, consts: list[Any], axes: list[Array], chunks: Array, lanes: int) -> list[Array]:
@@ -48,7 +50,9 @@ class Traced:
             numbers = jnp.minimum(chunk * lanes + jnp.arange(lanes, dtype=jnp.int32), total - 1)
             places = jnp.unravel_index(numbers, shape)
             settings = [axis[place] for axis, place in zip(axes, places, strict=True)]
-            return jax.vmap(functools.partial(jax.core.eval_jaxpr, self.jaxpr.jaxpr, consts))(*settings)
+            return jax.vmap(functools.partial(jax.core.eval_jaxpr, self.jaxpr.jaxpr, consts))(
+                *settings
+            )
 
         return lax.map(solve, chunks)
 
@@ -84,7 +88,9 @@ class Program:
 
         def call(block: int) -> tuple[int, list[Array]]:
             with jax.enable_x64(x64):  # The caller may have set it for its own thread only.
-                return block, jax.block_until_ready(self.compiled(self.consts, axes, np.int32(block)))
+                return block, jax.block_until_ready(
+                    self.compiled(self.consts, axes, np.int32(block))
+                )
 
         if self.workers == 1:
             yield from map(call, blocks)
@@ -111,14 +117,18 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def compile_sweep(traced: Traced, axes: list[Any], lanes: int | None, devices: tuple[Any, ...]) -> Program:
+def compile_sweep(
+    traced: Traced, axes: list[Any], lanes: int | None, devices: tuple[Any, ...]
+) -> Program:
     """Size the chunks and blocks for these devices, and compile."""
     shape = tuple(len(axis) for axis in axes)
     total = math.prod(shape)
     # One CPU device runs a small loop on one core, so there the blocks go to threads.
     workers = _cores() if len(devices) == 1 and devices[0].platform == "cpu" else 1
     ways = workers * len(devices)
-    lanes = balanced(total, lanes or min(chunk_size_for(traced.jaxpr.jaxpr, devices[0]), -(-total // ways)))
+    lanes = balanced(
+        total, lanes or min(chunk_size_for(traced.jaxpr.jaxpr, devices[0]), -(-total // ways))
+    )
     turns = -(-total // (lanes * len(devices)))
     # Enough blocks to share out and to report on, but each worth the cost of a call.
     blocks = min(turns, max(4 * workers, min(turns // 8, 256)))
@@ -134,13 +144,24 @@ def compile_sweep(traced: Traced, axes: list[Any], lanes: int | None, devices: t
 
     def block(*args: Any) -> list[Array]:
         spread = jax.shard_map(
-            share, mesh=mesh, in_specs=everywhere, out_specs=PartitionSpec(None, "settings"), check_vma=False
+            share,
+            mesh=mesh,
+            in_specs=everywhere,
+            out_specs=PartitionSpec(None, "settings"),
+            check_vma=False,
         )
         results = (spread if len(devices) > 1 else share)(*args)
         return [x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]) for x in results]
 
     sharding = NamedSharding(mesh, everywhere)
-    consts = [jax.device_put(c if len(devices) == 1 else np.asarray(c), sharding) for c in traced.jaxpr.consts]
-    compiled = jax.jit(block, in_shardings=sharding, out_shardings=sharding).lower(consts, axes, np.int32(0)).compile()
+    consts = [
+        jax.device_put(c if len(devices) == 1 else np.asarray(c), sharding)
+        for c in traced.jaxpr.consts
+    ]
+    compiled = (
+        jax.jit(block, in_shardings=sharding, out_shardings=sharding)
+        .lower(consts, axes, np.int32(0))
+        .compile()
+    )
     block_size = turns_a_block * len(devices) * lanes
     return Program(compiled, consts, traced.outputs, shape, block_size, min(workers, blocks))

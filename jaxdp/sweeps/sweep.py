@@ -44,8 +44,9 @@ def sweep(
 
     >>> def start_value(gamma, slip):
     ...     return jaxdp.value_iteration(jaxdp.envs.gridworld(4, 4, slip=slip), gamma).value[0]
-    >>> jaxdp.sweep(start_value, {"gamma": [0.9, 0.99], "slip": [0.0, 0.1, 0.2]}).round(3).tolist()
-    [[-4.686, -4.989, -5.341], [-5.852, -6.428, -7.156]]
+    >>> print(jaxdp.sweep(start_value, {"gamma": [0.9, 0.99], "slip": [0.0, 0.1]}).round(3))
+    [[-4.686 -4.989]
+     [-5.852 -6.428]]
     """
     checked = check_axes(axes)
     values = list(checked.values())
@@ -73,14 +74,19 @@ def check_axes(axes: Mapping[str, Input]) -> dict[str, Any]:
         is_keys = isinstance(axis, jax.Array) and jnp.issubdtype(axis.dtype, jax.dtypes.prng_key)
         array = axis if is_keys else as_array(f"axis {name!r}", axis)
         check_shape(f"axis {name!r}", array, {"[n]": (None,)})
-        checked[name] = array if is_keys else array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+        checked[name] = (
+            array if is_keys else array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+        )
     if (total := math.prod(map(len, checked.values()))) > 2**30:
         raise ValueError(f"axes make {total:,} settings, more than the limit of {2**30:,}")
     return checked
 
 
 def prepare(
-    fn: Callable[..., Any], axes: dict[str, Any], chunk_size: int | None, devices: Sequence[Any] | None
+    fn: Callable[..., Any],
+    axes: dict[str, Any],
+    chunk_size: int | None,
+    devices: Sequence[Any] | None,
 ) -> Program | Traced:
     """The compiled sweep, or only the traced function if the sweep is itself being traced."""
     values = list(axes.values())
@@ -118,5 +124,8 @@ def _inline(traced: Traced, axes: list[Any], chunk_size: int | None) -> Any:
     lanes = balanced(total, chunk_size or chunk_size_for(traced.jaxpr.jaxpr, jax.devices()[0]))
     chunks = jnp.arange(-(-total // lanes), dtype=jnp.int32)
     results = traced.run(traced.jaxpr.consts, list(map(jnp.asarray, axes)), chunks, lanes)
-    leaves = [x.reshape(len(chunks) * lanes, *x.shape[2:])[:total].reshape(shape + x.shape[2:]) for x in results]
+    leaves = [
+        x.reshape(len(chunks) * lanes, *x.shape[2:])[:total].reshape(shape + x.shape[2:])
+        for x in results
+    ]
     return jax.tree.structure(traced.outputs).unflatten(leaves)

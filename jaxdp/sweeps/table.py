@@ -24,9 +24,14 @@ def sweep_table(results: Any, axes: Mapping[str, Input]) -> dict[str, np.ndarray
     shape = grids[0].shape
     table = {name: grid.ravel() for name, grid in zip(axes, grids, strict=True)}
     for path, leaf in jax.tree.leaves_with_path(results):
-        name, array = jax.tree_util.keystr(path, simple=True, separator=".") or "result", np.asarray(leaf)
+        name, array = (
+            jax.tree_util.keystr(path, simple=True, separator=".") or "result",
+            np.asarray(leaf),
+        )
         if array.shape[: len(shape)] != shape:
-            raise ValueError(f"results must begin with the axes' shape {shape}, but {name} is {array.shape}")
+            raise ValueError(
+                f"results must begin with the axes' shape {shape}, but {name} is {array.shape}"
+            )
         name = f"result.{name}" if name in axes else name
         for index in np.ndindex(array.shape[len(shape) :]):
             table[name + (str(list(index)) if index else "")] = array[(..., *index)].ravel()

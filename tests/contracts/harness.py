@@ -24,7 +24,9 @@ SOLVERS = {
     "policy": jaxdp.policy_iteration,
     "modified": functools.partial(jaxdp.modified_policy_iteration, evaluation_sweeps=5),
     # What `solve` runs on larger models. On these it would run policy iteration.
-    "adaptive": lambda mdp, gamma, **options: driver.run(Adaptive(), mdp, gamma, Checks(), **options),
+    "adaptive": lambda mdp, gamma, **options: driver.run(
+        Adaptive(), mdp, gamma, Checks(), **options
+    ),
 }
 EXACT_SOLVERS = ("policy", "adaptive")
 

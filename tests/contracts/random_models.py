@@ -39,7 +39,9 @@ def models(draw, dtype):
     if draw(st.integers(0, 3)) == 0:
         reward = st.integers(-3000, 1000).map(lambda n: n / 1000)
     successor = st.sampled_from([*range(size), *[END] * draw(st.integers(0, 1))])
-    weights = st.dictionaries(successor, st.sampled_from([1, 1, 2, 3, 7, 1e-3]), min_size=1, max_size=K)
+    weights = st.dictionaries(
+        successor, st.sampled_from([1, 1, 2, 3, 7, 1e-3]), min_size=1, max_size=K
+    )
     moves = weights.map(lambda w: {to: x / sum(w.values()) for to, x in w.items()})
     actions = st.lists(st.tuples(reward, moves), min_size=1, max_size=A)
     states = [[] if draw(st.integers(0, 5)) == 5 else draw(actions) for _ in range(size)]
@@ -49,7 +51,10 @@ def models(draw, dtype):
 def for_models(dtype, count, check):
     """Call `check(lists, gamma)` on the same `count` models every time."""
     settings = hypothesis.settings(
-        max_examples=count, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
+        max_examples=count,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
     )
     hypothesis.seed(0)(settings(hypothesis.given(models(dtype))(lambda case: check(*case))))()
 
@@ -59,7 +64,9 @@ def main(count):
     for dtype in (np.float64, np.float32):
         statuses, ratios, violations = collections.Counter(), [], []
 
-        def check(lists, gamma, dtype=dtype, statuses=statuses, ratios=ratios, violations=violations):
+        def check(
+            lists, gamma, dtype=dtype, statuses=statuses, ratios=ratios, violations=violations
+        ):
             answer = exact.optimum(exact.rows_of(lists), Fraction(float(dtype(gamma))))
             for name in SOLVERS:
                 solution = run(name, lists, gamma)
@@ -71,10 +78,15 @@ def main(count):
                     violations.append((name, gamma, lists))
 
         for_models(dtype, count // 2, check)
-        print(f"{dtype.__name__}: {statuses.total() // len(SOLVERS)} models, {len(violations)} violations")
+        print(
+            f"{dtype.__name__}: {statuses.total() // len(SOLVERS)} models, {len(violations)} violations"
+        )
         print(f"  median bound / error: {statistics.median(ratios):.3g}")
         for name in SOLVERS:
-            print(f"  {name}:", {status: n for (solver, status), n in statuses.items() if solver == name})
+            print(
+                f"  {name}:",
+                {status: n for (solver, status), n in statuses.items() if solver == name},
+            )
         for violation in violations[:3]:
             print(violation)
 

@@ -11,15 +11,23 @@ from jaxdp.core.lanes import repeat
 from jaxdp.core.reductions import norm, peak, pick, roundoff, top
 
 
-def error_bound(bellman: Bellman, value: Array, policy: Array, steps: Array, active: Array) -> Array:
+def error_bound(
+    bellman: Bellman, value: Array, policy: Array, steps: Array, active: Array
+) -> Array:
     """Bound `max|V* - value|`, given a policy that ends and about how many steps that takes."""
     advantages, rounding = bellman.advantages(value), bellman.rounding(value)
+    # An episode ends only once, so the rounding of a large last reward need not count at every step.
+    mdp = bellman.mdp
+    once = 4 * mdp.relative_error * norm(value)
+    exits = bellman.leak + bellman.gamma * mdp.expect(mdp.terminal.astype(mdp.dtype))
+    rounding -= once * jnp.pad(exits, ((0, 1), (0, 0))) * (1 - 2 * mdp.relative_error)
     shortfall = jnp.maximum(peak(pick(rounding - advantages, policy)), 0)
     excess = jnp.maximum(peak(top(advantages + rounding)), 0)
     longest = _longest_episode(bellman, policy, steps)
     # The policy falls short of the value by at most `shortfall` a step, and V* is no worse.
-    below = shortfall * longest
-    above = _ceiling(bellman, value, steps, excess, active & (longest < jnp.inf))
+    below = 2 * once + shortfall * longest
+    raised = jnp.where(mdp.terminal, value, value + once)
+    above = peak(_ceiling(bellman, raised, steps, excess, active & (longest < jnp.inf)) - value)
     bound = jnp.maximum(below, above) * (1 + 16 * roundoff(value))
     return jnp.where(longest < jnp.inf, bound, jnp.inf)
 
@@ -34,7 +42,7 @@ def _longest_episode(bellman: Bellman, policy: Array, steps: Array) -> Array:
 
 
 def _ceiling(bellman: Bellman, value: Array, steps: Array, excess: Array, active: Array) -> Array:
-    """`max(U - value)` for some U with `T U <= U`, which no policy can beat; `inf` if none is found."""
+    """Some U just above `value` with `T U <= U`, which no policy can beat; `inf` if none is found."""
     mdp = bellman.mdp
     slack = excess + 2 * roundoff(value) * norm(value)
     width = 4 * slack * peak(steps)
@@ -49,11 +57,15 @@ def _ceiling(bellman: Bellman, value: Array, steps: Array, excess: Array, active
         cap = mdp.largest(upper)
         cap = jnp.where(bellman.leak > 0, jnp.maximum(cap, 0), cap)
         moving = wanted[:-1]
-        capped = jnp.where((cap - upper[None] <= width) & (over[:-1] > 0), cap, jnp.minimum(moving, cap))
-        lifted = jnp.maximum(upper, jnp.maximum(top(jnp.where(is_free, capped, moving)), wanted[-1]))
+        capped = jnp.where(
+            (cap - upper[None] <= width) & (over[:-1] > 0), cap, jnp.minimum(moving, cap)
+        )
+        lifted = jnp.maximum(
+            upper, jnp.maximum(top(jnp.where(is_free, capped, moving)), wanted[-1])
+        )
         return lifted, ~(lifted == upper).all() | jnp.isnan(over).any()
 
     budget = min(10**5, max(1024, 2**28 // mdp.work))
     start = value + jnp.where(excess > 0, slack * steps, 0), active
     upper, rising = repeat(lambda n, state: state[1] & (n < budget), lift, start)
-    return jnp.where(active & ~rising, peak(upper - value), jnp.inf)
+    return jnp.where(active & ~rising, upper, jnp.inf)

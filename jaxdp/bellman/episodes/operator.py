@@ -48,7 +48,9 @@ class EpisodicBellman(Bellman):
 
     def _with_stop(self, table: Array, stopping: Array, at: Array | slice = slice(None)) -> Array:
         moving = jnp.where(self.rules.allowed[:, at], table, -jnp.inf)
-        return jnp.concatenate([moving, jnp.where(self.rules.may_stop[at], stopping, -jnp.inf)[None]])
+        return jnp.concatenate(
+            [moving, jnp.where(self.rules.may_stop[at], stopping, -jnp.inf)[None]]
+        )
 
     def advantages(self, value: Array) -> Array:
         return self._with_stop(super().advantages(value), -value)
@@ -74,15 +76,24 @@ class EpisodicBellman(Bellman):
 
     def system(self, policy: Array) -> System:
         if policy.ndim == 1:
-            stopped, moves = policy == self.stop, jnp.where(policy == self.stop, self.rules.rest, policy)
+            stopped, moves = (
+                policy == self.stop,
+                jnp.where(policy == self.stop, self.rules.rest, policy),
+            )
         else:
             stopped, moves = policy[-1] > 0, policy[:-1]
         chain = follow(self.mdp, moves)
-        return System(chain, jnp.where(stopped, 0, self.gamma), jnp.where(stopped, 0, chain.rewards[0]))
+        return System(
+            chain, jnp.where(stopped, 0, self.gamma), jnp.where(stopped, 0, chain.rewards[0])
+        )
 
-    def evaluate(self, policy: Array, guess: Array, enough: Array, active: Array) -> tuple[Array, Array]:
+    def evaluate(
+        self, policy: Array, guess: Array, enough: Array, active: Array
+    ) -> tuple[Array, Array]:
         """Stays below V* if the guess does: a value that overshoots would stick in a free cycle."""
-        solved = linear.solve(self.system(self.repair(policy, self.rules.safe)), guess, active=active)
+        solved = linear.solve(
+            self.system(self.repair(policy, self.rules.safe)), guess, active=active
+        )
         is_rising = (self.gamma == 1) | self.rules.sticky
         value = self.pin(jnp.where(is_rising, jnp.maximum(solved.x, guess), solved.x))
         return jnp.where(solved.ok, value, guess), solved.sweeps
@@ -172,12 +183,16 @@ class EpisodicBellman(Bellman):
             system = self.system(policy)._replace(rewards=jnp.ones_like(steps))
             solved = linear.solve(system, steps, active=live, enough=1e-4)
             steps = solved.x
-            saved = self._with_stop(self.leak * steps[None] - self.gamma * mdp.drift(steps), steps) - 1
+            saved = (
+                self._with_stop(self.leak * steps[None] - self.gamma * mdp.drift(steps), steps) - 1
+            )
             saved = jnp.where(tied, saved, -jnp.inf)
             margin = jnp.minimum(1 / 64 + 8 * roundoff(steps) * steps, 1 / 4)
             most = top(saved)
             # Saving more than -1 step is what makes the next policy end too.
-            better = jnp.where(solved.ok & (most > -1 / 4), first(saved >= (most - margin)[None]), policy)
+            better = jnp.where(
+                solved.ok & (most > -1 / 4), first(saved >= (most - margin)[None]), policy
+            )
             return better, steps, solved.ok & (most > 2 * margin).any()
 
         start = policy, jnp.zeros_like(mdp.start), self.active
@@ -197,7 +212,9 @@ class EpisodicBellman(Bellman):
 
     def publish(self, value: Array, policy: Array) -> tuple[Array, Array]:
         rules = self.rules
-        return jnp.where(rules.doomed, -jnp.inf, value), jnp.where(policy == self.stop, rules.rest, policy)
+        return jnp.where(rules.doomed, -jnp.inf, value), jnp.where(
+            policy == self.stop, rules.rest, policy
+        )
 
 
 def _replace_where(states: Array, actions: Array, policy: Array) -> Array:

@@ -1,0 +1,72 @@
+"""Print the API reference from the docstrings: `python -m docs.api > docs/api.md`."""
+
+import enum
+import inspect
+import re
+from typing import Any
+
+import jaxdp
+from jaxdp import plot
+
+GROUPS = {
+    "Models": "dense_mdp sparse_mdp from_transitions from_scipy from_gymnasium function_mdp load save shard to_dense MDP",
+    "Solvers": "solve value_iteration policy_iteration modified_policy_iteration evaluate_policy "
+    "backward_induction average_reward choose_method Options",
+    "Results": "Solution History Status ConvergenceWarning",
+    "Around a solution": "q_values optimal_actions log_policy occupancy regret sample_step sample_trajectory compare solver_report",
+    "Sweeps": "sweep sweep_table",
+}
+
+
+def _entry(name: str, thing: Any) -> str:
+    lines = [f"### {name}", ""]
+    if inspect.isfunction(thing):
+        signature = inspect.signature(thing)
+        bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+        lines += [
+            f"`{name}{signature.replace(parameters=bare, return_annotation=signature.empty)}`",
+            "",
+        ]
+    text = inspect.cleandoc(thing.__doc__).split(">>>")[0].strip()
+    text = re.sub(r"\n {8}", " ", text)
+    text = re.sub(r"^ {4}([*\w]+): ", r"- `\1`: ", text, flags=re.MULTILINE)
+    text = re.sub(r"^(Args|Attributes):\n", "", text, flags=re.MULTILINE)
+    lines.append(
+        re.sub(
+            r"^Returns:\n((?: {4}.*\n?)+)",
+            lambda m: "Returns: " + " ".join(m[1].split()),
+            text,
+            flags=re.MULTILINE,
+        )
+    )
+    if isinstance(thing, enum.EnumMeta):
+        lines += [
+            "",
+            *(f"- `{status.name}` ({status.value}): {status.message}" for status in jaxdp.Status),
+        ]
+    return "\n".join(lines)
+
+
+def page() -> str:
+    """The whole reference."""
+    parts = [
+        "# API reference",
+        "Generated from the docstrings. S is the number of states, and A of actions.",
+    ]
+    for title, names in GROUPS.items():
+        parts += [f"## {title}", *(_entry(name, getattr(jaxdp, name)) for name in names.split())]
+    for module in (jaxdp.envs, plot, jaxdp.reference):
+        prefix = module.__name__.removeprefix("jaxdp.")
+        parts += [f"## {module.__name__}", inspect.cleandoc(module.__doc__ or "")]
+        for name, thing in vars(module).items():
+            if (
+                inspect.isfunction(thing)
+                and thing.__module__.startswith(module.__name__)
+                and name[0] != "_"
+            ):
+                parts.append(_entry(f"{prefix}.{name}", thing))
+    return "\n\n".join(parts) + "\n"
+
+
+if __name__ == "__main__":
+    print(page(), end="")

@@ -1,0 +1,95 @@
+"""`jaxdp solve` and `jaxdp models`."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jaxdp
+from jaxdp.cli import solve_job
+from jaxdp.cli.folder import Folder
+
+
+def test_json_for_a_built_in_model_and_for_gymnasium(command):
+    status, out, _ = command("solve", "gridworld", "--gamma", 0.99, "--set", "slip=0.1", "--json")
+    result = json.loads(out)
+    assert (status, result["status"], result["converged"], result["policy"][14]) == (
+        0,
+        "CONVERGED",
+        True,
+        3,
+    )
+    assert abs(result["value"][0] + 6.42825187) <= result["error_bound"] + 5e-9
+    _, out, _ = command("solve", "gym:FrozenLake-v1", "--gamma", 0.99, "--json")
+    assert json.loads(out)["start_value"] == pytest.approx(0.54202593)
+
+
+def test_a_files_labels_stay_plain_text_everywhere(command):
+    Path("m.csv").write_text(
+        "state,action,next_state,probability,reward\n[red]a\x1b[2J,=go(),*b*,1,2\n"
+    )
+    status, out, _ = command("solve", "m.csv", "--gamma", 0.5, "--out", "o", "--report")
+    assert status == 0
+    assert "[red]a\\x1b[2J" in out
+    assert "\x1b" not in out
+    assert "2.0,'=go()" in Path("o/solution.csv").read_text()
+    assert r"\[red\]a" in Path("o/report.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected", "message"),
+    [
+        (
+            ["gridworld", "--gamma", 0.99, "--solver", "value_iteration", "--max-iterations", 2],
+            1,
+            "MAX_ITERATIONS",
+        ),
+        (["gridworld", "--gamma", 2], 2, "gamma must be in"),
+        (["missing.csv", "--gamma", 0.9], 2, "no file or model"),
+        (["gym:Nothing-v0", "--gamma", 0.9], 2, "Gymnasium cannot make"),
+        (["nowhere:f", "--gamma", 0.9], 2, "cannot import nowhere"),
+        (["gridworld", "--gamma", 0.9, "--set", "slip=high"], 2, "slip must hold real numbers"),
+        (["gridworld", "--gamma", 0.9, "--num-processes", 2], 2, "--coordinator"),
+    ],
+)
+def test_exit_status(command, arguments, expected, message):
+    status, out, err = command("solve", *arguments)
+    assert status == expected
+    assert message in out + err
+
+
+def test_an_interrupted_solve_continues_to_the_same_result(command, monkeypatch):
+    monkeypatch.setattr(solve_job, "STAGE_WORK", 10 * jaxdp.envs.gridworld().work)
+    job = (
+        "solve",
+        "gridworld",
+        "--gamma",
+        0.99,
+        "--set",
+        "slip=0.6",
+        "--solver",
+        "value_iteration",
+        "--out",
+    )
+    assert command(*job, "whole")[0] == 0
+    checkpoint = Folder.checkpoint
+
+    def interrupt(folder, name, arrays):
+        checkpoint(folder, name, arrays)
+        if arrays["sweeps"] == 20:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Folder, "checkpoint", interrupt)
+    assert command(*job, "resumed")[0] == 130
+    assert "unfinished run of a different" in command(*job, "resumed", "--tol", 1e-3)[2]
+    status, _, err = command(*job, "resumed")
+    assert status == 0
+    assert "after 20 sweeps" in err
+    with np.load("whole/solution.npz") as whole, np.load("resumed/solution.npz") as resumed:
+        np.testing.assert_equal(dict(resumed), dict(whole))
+
+
+def test_models_are_listed(command):
+    _, out, _ = command("models")
+    assert all(name in out for name in jaxdp.envs.__all__)

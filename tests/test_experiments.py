@@ -1,0 +1,80 @@
+"""Each experiment runs from its config, draws its picture, and reaches its conclusion."""
+
+import importlib
+
+import numpy as np
+import pytest
+
+from experiments.common import CONFIGS, sweeps_until
+from jaxdp.cli.config import read_toml
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(name, **smaller):
+        module = importlib.import_module(f"experiments.{name}")
+        config = read_toml(CONFIGS / f"{name}.toml", module.Config).model_copy(update=smaller)
+        results = module.run(config)
+        module.show(config, results, tmp_path)
+        assert list(tmp_path.glob("*.png"))
+        return results
+
+    return run
+
+
+def test_without_slip_the_sweeps_follow_the_distance_not_gamma(run):
+    solutions = run("discounting").values()
+    assert [sweeps_until(s, 1e-6) for s in solutions] == [7, 7]
+    assert [float(s.value[0]) for s in solutions] == pytest.approx([-4.68559, -5.85198506])
+
+
+def test_policy_iteration_takes_fewer_steps_to_the_same_value(run):
+    (policy, _), (value, _) = run("policy_vs_value", repeats=1).values()
+    assert policy.iterations < value.iterations / 2
+    assert [float(policy.value[0]), float(value.value[0])] == pytest.approx(
+        [-6.42825187] * 2, abs=1e-6
+    )
+
+
+def test_more_evaluation_sweeps_trade_outer_steps_for_total_sweeps(run):
+    errors = run("evaluation_sweeps")
+    steps = np.array([len(error) for error in errors.values()])
+    assert (np.diff(steps) <= 0).all()
+    assert (np.diff(steps * list(errors)) > 0).all()
+
+
+def test_in_place_updates_take_fewer_sweeps(run):
+    assert [sweeps_until(s, 1e-6) for s in run("in_place").values()] == [21, 15]
+
+
+def test_no_value_falls_in_policy_iteration(run):
+    gains = np.diff([value for _, value in run("policy_improvement")], axis=0)
+    assert gains.min() > -1e-12
+    assert gains.max() > 0.1
+
+
+def test_always_left_on_the_slippery_walk(run):
+    solution = run("slippery_walk")
+    np.testing.assert_allclose(solution.history.value[0], [0, 0, 0, 0, 0, 1 / 6, 0])
+    np.testing.assert_allclose(
+        solution.value, np.array([0, 1, 4, 13, 40, 121, 0]) / 364, atol=1e-10, rtol=0
+    )
+
+
+def test_posterior_sampling_learns_where_greed_does_not(run):
+    regrets = run("posterior_sampling", episodes=150, seeds=8)
+    late = {name: regret[:, -30:].mean() for name, regret in regrets.items()}
+    assert (
+        late["posterior sampling"]
+        < min(late["greedy"], regrets["posterior sampling"][:, :10].mean()) / 2
+    )
+
+
+def test_inverse_rl_recovers_the_rewards(run):
+    true, learned, _ = run("inverse_rl", demonstrations=1000, updates=120)
+    assert np.corrcoef(true.ravel(), learned.ravel())[0, 1] > 0.95
+
+
+def test_the_baseline_exposes_the_planted_bug(run):
+    (right, _), (wrong, _) = run("q_learning", rounds=20).values()
+    assert right[-1] < min(right[0], wrong[-1]) / 4
