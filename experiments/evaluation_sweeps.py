@@ -24,7 +24,7 @@ class Config(Strict):
 
 
 def run(config: Config) -> dict[int, np.ndarray]:
-    """For each k, the error of V*(0,0) after each outer step, until it stays under `config.error`."""
+    """For each k, the error of V*(0,0) after each outer step, until it stays small."""
     grid = jaxdp.envs.gridworld(config.side, config.side, slip=config.slip)
     exact = jaxdp.policy_iteration(grid, config.gamma, tol=config.error / 100).value[0]
     errors = {}
@@ -44,7 +44,8 @@ def show(config: Config, errors: dict[int, np.ndarray], out: Path) -> None:
         ["k", "outer steps", "total sweeps"], [[k, len(e), k * len(e)] for k, e in errors.items()]
     )
     say(
-        "\nOuter steps fall as k grows, down to the number that policy iteration needs. Past that, more"
+        "\nOuter steps fall as k grows, down to the number that policy iteration needs. "
+        "Past that, more"
         "\nsweeps only evaluate a policy that is about to be replaced. A middling k wins where an"
         "\nimprovement, over all actions, costs much more than a sweep over one."
     )

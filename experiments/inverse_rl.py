@@ -80,7 +80,8 @@ def show(config: Config, results: Results, out: Path) -> None:
     """The true and the recovered rewards, and the loss."""
     true, learned, losses = results
     say(
-        f"Correlation of true and recovered rewards: {np.corrcoef(true.ravel(), learned.ravel())[0, 1]:.4f}"
+        "Correlation of true and recovered rewards: "
+        f"{np.corrcoef(true.ravel(), learned.ravel())[0, 1]:.4f}"
     )
     say(f"Largest error of a reward: {np.abs(true - learned).max():.3f}")
     draw = functools.partial(

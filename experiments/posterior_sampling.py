@@ -1,7 +1,7 @@
 """Posterior-sampling RL (Osband, Russo and Van Roy, 2013) on RiverSwim, with exact regret.
 
-The whole agent is one `scan` over episodes: sample a model, plan in it, act, update. It is `vmap`ped
-over seeds. Beside it runs an agent that plans in its mean model, and so does not explore.
+The whole agent is one `scan` over episodes: sample a model, plan in it, act, update. It is
+`vmap`ped over seeds. Beside it runs an agent that plans in its mean model, and so does not explore.
 """
 
 import functools

@@ -99,9 +99,9 @@ def _optimal_actions(mdp: MDP, value: Array, bound: Array, gamma: Array, valid: 
 def occupancy(mdp: MDP, policy: Input, gamma: Input, *, start: Input = None) -> Array:
     """Expected discounted visits to each state and action, `[S, A]`, not normalised.
 
-    Summed against the rewards it gives `start @ V`, so it is also that number's gradient with respect
-    to them. It is 0 in terminal states. At gamma 1, where the policy can stay forever, it is `inf`
-    for pairs with a reward and 0 for the others. A lane with bad traced input is NaN.
+    Summed against the rewards it gives `start @ V`, so it is also that number's gradient with
+    respect to them. It is 0 in terminal states. At gamma 1, where the policy can stay forever, it
+    is `inf` for pairs with a reward and 0 for the others. A lane with bad traced input is NaN.
 
     Args:
         mdp: the model.

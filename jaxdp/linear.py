@@ -44,7 +44,7 @@ class System(NamedTuple):
         return self.rewards - self.apply(x)
 
     def diagonal(self) -> Array:
-        """The diagonal of `I - discount * P`, as a sum, so that it keeps a tiny chance of leaving."""
+        """The diagonal of `I - discount * P`, as a sum that keeps a tiny chance of leaving."""
         numbers = jnp.arange(self.chain.num_states, dtype=self.chain.dtype)
         leaving = self.chain.drift(numbers, lambda step: (step != 0).astype(step.dtype))[0]
         return self.leak + self.discount * leaving
@@ -80,7 +80,8 @@ def solve(
     """
     b = system.rewards
     chex.assert_shape(b, (system.chain.num_states,))
-    apply, size = system.apply, norm
+    apply: Operator = system.apply
+    size: Operator = norm
     if transpose:  # P contracts in the sup norm, and its transpose in the 1-norm.
         apply, size = transposed(apply, b), _one_norm
     if len(b) <= DIRECT_STATES:

@@ -1,4 +1,4 @@
-"""Pictures of solutions and sweeps. Each function draws on `ax`, or on new axes, and returns them."""
+"""Pictures of solutions and sweeps. Each draws on `ax`, or on new axes, and returns them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -64,7 +64,7 @@ def grid(
     ax.imshow(np.ma.masked_where(~walls, walls * 0.6), cmap="Greys", vmin=0, vmax=1)
     if colorbar:
         ax.figure.colorbar(image, ax=ax, label="value", shrink=0.85)
-    is_dark = np.isfinite(value) & (image.norm(value).filled(1) < 0.5)
+    is_dark = np.isfinite(value) & (np.asarray(image.norm(value)) < 0.5)
     ink = np.where(is_dark, "white", "black")
     terminal = np.asarray(mdp.terminal).reshape(shape)
     for row, col in np.argwhere(terminal & ~walls):
@@ -108,7 +108,8 @@ def _arrows(ax: Axes, policy: np.ndarray, shown: np.ndarray, ink: np.ndarray, in
     down, right = np.array(MOVES)[action].T
     length = (0.46 - inset) * weights[row, col, action]
     ax.quiver(
-        col + inset * right, row + inset * down, length * right, length * down, color=ink[row, col].tolist(),
+        col + inset * right, row + inset * down, length * right, length * down,
+        color=ink[row, col].tolist(),
         angles="xy", scale_units="xy", scale=1, units="xy", width=0.035 if inset else 0.06,
         headwidth=4, headlength=3.5, headaxislength=3.2,
     )  # fmt: skip
@@ -117,7 +118,7 @@ def _arrows(ax: Axes, policy: np.ndarray, shown: np.ndarray, ink: np.ndarray, in
 def convergence(
     solutions: Solution | Mapping[str, Solution], *, exact: Input = None, ax: Axes | None = None
 ) -> Axes:
-    """The change at each iteration on a log scale, or the sup-norm error if `exact` values are given.
+    """The change at each iteration on a log scale, or the error if `exact` values are given.
 
     Args:
         solutions: one or several by name, each solved with `history`.
@@ -224,7 +225,7 @@ def policy_regions(optimal: Input) -> np.ndarray:
 
 
 def policy_changes(optimal: Input, axes: Mapping[str, Input], *, ax: Axes | None = None) -> Axes:
-    """Where over a sweep the optimal policy really changes. A flip between tied actions is no change.
+    """Where over a sweep the optimal policy really changes. A flip between ties is no change.
 
     Args:
         optimal: `optimal_actions` at each setting, as `sweep` returns it.

@@ -78,7 +78,7 @@ def backward_induction(
     *,
     temperature: float | None = None,
 ) -> Floats:
-    """The values `[horizon + 1, S]` with that many decisions to go at index 0, and none at the last."""
+    """The values `[horizon + 1, S]`, with all decisions still to go at index 0."""
     values = np.zeros((horizon + 1, len(rewards)))
     for t in reversed(range(horizon)):
         q = q_values(transitions, rewards, values[t + 1], gamma)

@@ -17,7 +17,7 @@ from jaxdp.files.labelled import Labelled
 from jaxdp.files.writing import printable
 from jaxdp.models.base import MDP
 from jaxdp.solvers.arguments import check_model
-from jaxdp.solvers.automatic import choose_method, solve
+from jaxdp.solvers.automatic import GREEDY_START, choose_method, solve
 from jaxdp.solvers.evaluation import evaluate_policy
 
 
@@ -149,31 +149,36 @@ class _Run:
             chosen = f"You chose {self.solver}. solve would choose {choice.method}. {choice.reason}"
         pace = "At gamma = 1 nothing limits the number of sweeps but the length of the episodes."
         if self.gamma < 1:
-            pace = f"At gamma = {self.gamma:.10g}, value iteration may need {self.sweeps_to_shrink(10):,} sweeps for each digit."
+            pace = (
+                f"At gamma = {self.gamma:.10g}, value iteration may need "
+                f"{self.sweeps_to_shrink(10):,} sweeps for each digit."
+            )
         costs = (
-            f"One sweep takes about {mdp.work:,} multiply-adds, and a direct policy evaluation about "
+            f"One sweep takes about {mdp.work:,} multiply-adds, and a direct policy "
+            "evaluation about "
             f"|S|^3 / 3 = {mdp.num_states**3 / 3:,.3g}. {pace}"
         )
         return [chosen, costs]
 
     def start(self) -> list[str]:
-        method = choose_method(self.mdp).method if self.solver == "solve" else self.solver
         if self.gamma == 1:
             return [
-                "At gamma = 1 the start matters: a policy that never ends has no finite value, and a value "
-                "that is too high can stick in a free cycle. So the first policy comes from a search "
-                "backwards from the ends. Sweeps start from 0 where that is sound, and otherwise from that "
+                "At gamma = 1 the start matters: a policy that never ends has no finite value, "
+                "and a value "
+                "that is too high can stick in a free cycle. So the first policy comes "
+                "from a search "
+                "backwards from the ends. Sweeps start from 0 where that is sound, and "
+                "otherwise from that "
                 "policy's value, which is at most V*."
             ]
-        first = (
-            "the policy that takes each state's best immediate reward"
-            if method == "policy iteration"
-            else "V = 0"
-        )
+        starts = {"solve": choose_method(self.mdp).start, "policy iteration": GREEDY_START}
+        first = starts.get(self.solver, "V = 0")
         distance = _largest(self.value[self.finite])
         return [
-            f"The default start is {first}. V = 0 is {distance:.3g} from the answer in the sup norm. Every start "
-            "leads to the same answer, since the backup is a contraction. One ten times as close (pass "
+            f"The default start is {first}. V = 0 is {distance:.3g} from the answer in the sup "
+            "norm. Every start "
+            "leads to the same answer, since the backup is a contraction. One ten times as "
+            "close (pass "
             f"init) would save at most about {self.sweeps_to_shrink(10):,} sweeps."
         ]
 
@@ -181,18 +186,24 @@ class _Run:
         solution, status = self.solution, Status(int(self.solution.status))
         goal = "the default tolerance" if self.tol is None else f"tol = {self.tol:g}"
         rule = f"The run stops when a bound on max|V - V*|, rounding included, meets {goal}."
-        taken = f"This run took {int(solution.iterations):,} iterations and {int(solution.sweeps):,} sweeps."
+        taken = f"This run took {solution.iterations:,} iterations and {solution.sweeps:,} sweeps."
         if self.gamma == 1:
             theory = (
-                "Gamma = 1 is outside the contraction guarantee, so no number of sweeps can be predicted. The "
-                "bound relies on the episodes instead: the Bellman residual times their expected length, "
-                "which is limited by the cost of a step or verified for the greedy policy, with a checked "
+                "Gamma = 1 is outside the contraction guarantee, so no number of sweeps can be "
+                "predicted. The "
+                "bound relies on the episodes instead: the Bellman residual times their "
+                "expected length, "
+                "which is limited by the cost of a step or verified for the greedy policy, "
+                "with a checked "
                 "upper bound on V*."
             )
         else:
             aim = self.tol or 1e-6 * min(1, self.first_change) or 1
             predicted = self.sweeps_to_shrink(self.first_change / (1 - self.gamma) / aim)
-            theory = f"The contraction predicts at most {predicted:,} sweeps of value iteration from 0 to an error of {aim:.3g}."
+            theory = (
+                f"The contraction predicts at most {predicted:,} sweeps of value iteration "
+                f"from 0 to an error of {aim:.3g}."
+            )
         outcome = (
             f"Not converged: {status.name}, with error bound {self.bound:.3g}. {status.message}"
         )
@@ -213,11 +224,14 @@ class _Run:
             not finite.all()
         )
         return [
-            f"V{'*' * bool(self.solution.converged)} at the start is {start_value(mdp, self.value):.10g}, "
+            f"V{'*' * bool(self.solution.converged)} at the start is "
+            f"{start_value(mdp, self.value):.10g}, "
             f"with error bound {self.bound:.3g}.{doomed}",
-            f"One more backup changes V by at most {_largest(best[finite] - self.value[finite]):.3g}.",
+            "One more backup changes V by at most "
+            f"{_largest(best[finite] - self.value[finite]):.3g}.",
             f"The greedy policy: {self._listed(policy)}.",
-            f"Evaluated independently, by a linear solve, that policy is worth {start_value(mdp, own.value):.10g} "
+            "Evaluated independently, by a linear solve, that policy is worth "
+            f"{start_value(mdp, own.value):.10g} "
             f"at the start. It differs from V by at most {gap:.3g}, {verdict}.",
         ]
 
@@ -236,13 +250,15 @@ class _Run:
         if not self.solution.converged:
             return ["This run did not converge, so do not use it as a baseline."]
         advice = (
-            f"A learner's error above {self.bound:.3g} is its own. Judge its policy by regret, not by matching "
+            f"A learner's error above {self.bound:.3g} is its own. Judge its policy by regret, "
+            "not by matching "
             "actions, since tied actions are equally good."
         )
         if learner is None:
             return [
                 advice,
-                "To measure one, pass its value, q or policy to jaxdp.solver_report or jaxdp.compare.",
+                "To measure one, pass its value, q or policy to jaxdp.solver_report or "
+                "jaxdp.compare.",
             ]
         lines = [advice]
         for name, error in (("values", learner.value_error), ("Q table", learner.q_error)):
@@ -253,8 +269,10 @@ class _Run:
         regret = np.asarray(learner.regret)
         worst = printable(self.labelled.states[int(regret.argmax())])
         lines.append(
-            f"The regret of its policy is {start_value(self.mdp, regret):.6g} at the start, and at most "
-            f"{regret.max():.6g}, in state {worst}. It may take a worse action in {int(learner.mistakes.sum()):,} of "
+            f"The regret of its policy is {start_value(self.mdp, regret):.6g} at the start, "
+            "and at most "
+            f"{regret.max():.6g}, in state {worst}. It may take a worse action in "
+            f"{int(learner.mistakes.sum()):,} of "
             f"{self.mdp.num_states:,} states."
         )
         return lines

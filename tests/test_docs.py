@@ -43,7 +43,7 @@ def test_links_lead_somewhere(page):
 @pytest.mark.exhaustive
 @each_page
 def test_examples_run(page, tmp_path, monkeypatch):
-    """Python examples, and commands in `bash` blocks. `.ci/run` runs the README's two install lines."""
+    """Python examples, and commands in `bash` blocks. Installing is left to `.ci/run`."""
     monkeypatch.chdir(tmp_path)
     names = {"jax": jax, "jnp": jax.numpy, "np": np, "jaxdp": jaxdp, "Path": Path}
     assert not doctest.testfile(

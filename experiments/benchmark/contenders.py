@@ -1,8 +1,8 @@
 """How each library is asked to solve a workload.
 
 A contender prepares outside the clock, and returns a function that solves once. That function gives
-the seconds spent in solve calls, and all the values. Each library is imported only where it is used,
-since every contender runs in a process of its own.
+the seconds spent in solve calls, and all the values. Each library is imported only where it is
+used, since every contender runs in a process of its own.
 """
 
 # ruff: noqa: PLC0415

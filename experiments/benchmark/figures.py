@@ -1,4 +1,4 @@
-"""Measurements that have no peer. Each function returns lines of a table, in a process of its own."""
+"""Measurements that have no peer. Each function runs in a process of its own."""
 
 import functools
 import tempfile
@@ -60,7 +60,7 @@ def gradient() -> Lines:
 
     def value(rewards: Any, lists: Any, gamma: float) -> Any:
         return jaxdp.solve(
-            jaxdp.sparse_mdp(*lists, rewards), gamma, tol=TOL, max_gamma=0.9999
+            jaxdp.sparse_mdp(lists[0], lists[1], rewards), gamma, tol=TOL, max_gamma=0.9999
         ).value[0]
 
     alone, both = jax.jit(value), jax.jit(jax.value_and_grad(value))
@@ -86,7 +86,10 @@ def _solved(name: str, build: Callable[[], jaxdp.MDP], gamma: float) -> Lines:
     del solution
     backups = functools.partial(jax.jit(type(mdp).backups), mdp, mdp.start, jnp.asarray(gamma))
     sweep = (_warm(lambda: backups(9)) - _warm(lambda: backups(1))) / 8
-    times = f"build {seconds(building)}, solve {seconds(solving)} with compiling, {sweeps} sweeps, a backup {seconds(sweep)}"
+    times = (
+        f"build {seconds(building)}, solve {seconds(solving)} with compiling, "
+        f"{sweeps} sweeps, a backup {seconds(sweep)}"
+    )
     return [[name, f"{times}; model {_size(mdp) / 1e9:.2f} GB, {peak}"]]
 
 
@@ -204,7 +207,8 @@ def agreement() -> Lines:
                     and error <= solution.error_bound + 1e-12 * np.abs(exact).max()
                 ):
                     raise AssertionError(
-                        f"{solver.__name__} is off by {error} on {name}, {dtype.__name__}: {solution}"
+                        f"{solver.__name__} is off by {error} on {name}, "
+                        f"{dtype.__name__}: {solution}"
                     )
                 worst = max(worst, error)
             lines.append(
@@ -238,7 +242,7 @@ def _nearly_deterministic(size: int) -> jaxdp.MDP:
 def methods(name: str) -> Lines:
     """`solve` against each single method, as gamma nears 1."""
     mdp = SPREAD[name]()
-    single = {
+    single: dict[str, Any] = {
         "VI": jaxdp.value_iteration,
         "MPI": jaxdp.modified_policy_iteration,
         "PI": jaxdp.policy_iteration,

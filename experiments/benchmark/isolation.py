@@ -55,7 +55,7 @@ def _attempt(pipe: Any, prepare: Callable[[Any], Any], workload: Any) -> None:
 
 
 def attempt(prepare: Callable[[Any], Any], workload: Any, patience: float | None) -> Timing | None:
-    """Time a peer in a copy of this process. None if its first call takes over `patience` seconds."""
+    """Time a peer in a copy of this process. None if it takes over `patience` seconds."""
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe()
     process = context.Process(target=_attempt, args=(theirs, prepare, workload))

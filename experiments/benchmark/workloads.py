@@ -11,7 +11,7 @@ TOL = 1e-6
 
 
 class Lists(NamedTuple):
-    """Successor lists `[S, A, K]` and rewards `[S, A]`. Without `next_states`, the rows are dense."""
+    """Successor lists `[S, A, K]` and rewards `[S, A]`. Dense rows have no `next_states`."""
 
     next_states: np.ndarray | None
     probabilities: np.ndarray

@@ -62,11 +62,11 @@ class Bellman:
         """`T value`."""
         return self.mdp.backup(value, self.gamma)
 
-    def backups(self, value: Array, count: Array) -> Array:
-        """`count` backups in a row."""
+    def backups(self, value: Array, count: Array, *, in_any_order: bool = False) -> Array:
+        """`count` backups in a row, or as many passes in the order that suits the model."""
         if self.is_soft or self.is_episodic:
             return lax.fori_loop(0, count, lambda _, v: self.backup(v), value)
-        return self.mdp.backups(value, self.gamma, count)
+        return (self.mdp.relax if in_any_order else self.mdp.backups)(value, self.gamma, count)
 
     def evaluate(
         self, policy: Array, guess: Array, enough: Array, active: Array

@@ -115,7 +115,7 @@ class SweepConfig(Strict):
             raise ValueError(f"show.{min(stray)} is not an axis")
         if len(set(self.solvers)) < len(self.solvers):
             raise ValueError("solvers names a solver twice")
-        for gamma in self.values.get("gamma", [self.gamma]):
+        for gamma in self.gammas:
             if not 0 <= gamma <= 1:
                 raise ValueError(f"gamma must be in [0, 1], found {gamma:g}")
         return self
@@ -132,6 +132,11 @@ class SweepConfig(Strict):
             )
 
         return {name: expand(axis) for name, axis in self.axes.items()}
+
+    @property
+    def gammas(self) -> np.ndarray:
+        """Every gamma that is solved for."""
+        return self.values.get("gamma", np.array([self.gamma]))
 
     @property
     def size(self) -> int:

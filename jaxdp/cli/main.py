@@ -54,7 +54,7 @@ def sweep(
     num_processes: Count = None,
     process_id: Rank = None,
 ) -> None:
-    """Solve a model at every setting of a config. Run it again to continue after an interruption."""
+    """Solve a model at every setting of a config. If interrupted, run it again to continue."""
     settings = read_config(config)
     runtime.start(coordinator, num_processes, process_id)
     source = find_source(settings.model, config.parent)

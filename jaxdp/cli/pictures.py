@@ -1,6 +1,6 @@
 """The command's picture files."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from jaxdp.files.writing import printable, whole
 
 
 def write_picture(
-    path: Path, panels: dict[str, Callable[..., Any]], size: tuple[float, float] = (5.6, 4.4)
+    path: Path, panels: Mapping[str, Any], size: tuple[float, float] = (5.6, 4.4)
 ) -> Path:
     """Write titled panels side by side. Each is drawn by a function that takes `ax`."""
     figure = Figure(figsize=(size[0] * len(panels), size[1]), layout="constrained")

@@ -1,4 +1,4 @@
-"""`jaxdp solve`: one model, in stages if it is large, so that the run can be watched and resumed."""
+"""`jaxdp solve`: one model, in stages if it is large, so that it can be watched and resumed."""
 
 import contextlib
 import dataclasses
@@ -20,7 +20,7 @@ from jaxdp.core.checks import Checks
 from jaxdp.sweeps.progress import progress_bar
 
 STAGE_WORK = 2**33
-"""Multiply-adds from one checkpoint to the next. Counting work, not time, makes a run repeatable."""
+"""Multiply-adds between checkpoints. Counting work, not time, makes a run repeatable."""
 MOST_STAGED_SWEEPS = 10**7
 
 _FIELDS = [field.name for field in dataclasses.fields(Solution) if field.default is not None]
@@ -98,13 +98,12 @@ def _look_back(folder: Folder, mdp: jaxdp.MDP, overwrite: bool) -> Solution | No
 
     if not runtime.leader_decides(look):
         return None
-    real, whole, shape = np.zeros((), mdp.dtype), np.zeros((), np.int32), mdp.num_states
-    blank = Solution(
-        np.tile(real, shape), np.tile(whole, shape), whole, whole > 0, real, real, whole, whole
-    )  # type: ignore[arg-type]
-    return runtime.from_leader(
-        Solution(**{name: found[name] for name in _FIELDS}) if found else blank
-    )
+    # The other processes offer arrays of the right shapes and types, for the leader to fill.
+    real, whole = np.zeros((), mdp.dtype), np.zeros((), np.int32)
+    blank = dict.fromkeys(("status", "iterations", "sweeps"), whole) | {"converged": whole > 0}
+    blank |= {"error_bound": real, "residual": real}
+    blank |= {"value": np.tile(real, mdp.num_states), "policy": np.tile(whole, mdp.num_states)}
+    return Solution(**runtime.from_leader({name: (found or blank)[name] for name in _FIELDS}))
 
 
 def _stage_length(request: Request, mdp: jaxdp.MDP) -> int | None:
@@ -144,13 +143,19 @@ def _solve(
             stage = runtime.to_host(stage)
             bar.set_postfix_str(f"error bound {stage.error_bound:.2e}", refresh=False)
             bar.update(int(stage.sweeps))
-            if last is not None:
-                stage = dataclasses.replace(
-                    stage,
-                    iterations=last.iterations + stage.iterations,
-                    sweeps=last.sweeps + stage.sweeps,
-                )
-            last = stage
+            last = stage if last is None else _joined(last, stage)
             if folder is not None and runtime.is_leader() and not is_over(last):
                 folder.checkpoint("latest", _arrays(last))
     return last
+
+
+def _joined(last: Solution, stage: Solution) -> Solution:
+    """Two stages as one run. A stage can be too short for the solver to see that it has stalled."""
+    is_stalled = last.error_bound <= stage.error_bound <= 1e-6 * np.abs(stage.value).max() < np.inf
+    is_stalled &= stage.status == Status.MAX_ITERATIONS
+    return dataclasses.replace(
+        stage,
+        status=runtime.to_host(np.int32(Status.PRECISION_LIMIT)) if is_stalled else stage.status,
+        iterations=last.iterations + stage.iterations,
+        sweeps=last.sweeps + stage.sweeps,
+    )

@@ -52,7 +52,7 @@ class Source(NamedTuple):
 
 
 def find_source(name: str, folder: Path) -> Source:
-    """A built-in name, `gym:ID`, a file or `module:function`. Look in `folder`, then in the current one."""
+    """A built-in name, `gym:ID`, a file or `module:function`. Look in `folder` first."""
     if plain_name(name) in jaxdp.envs.__all__:
         return Source(plain_name(name), getattr(jaxdp.envs, plain_name(name)))
     if name.startswith("gym:"):

@@ -32,7 +32,8 @@ def run(config: SweepConfig, source: Source, out: Path, overwrite: bool) -> bool
     kept = config.size * plan.first.mdp.num_states * len(config.solvers)
     if config.keep_values and kept > MOST_KEPT_VALUES:
         raise ValueError(
-            f"the results would hold {kept:,} values, more than {MOST_KEPT_VALUES:,}; set keep_values = false"
+            f"the results would hold {kept:,} values, more than {MOST_KEPT_VALUES:,}; set "
+            "keep_values = false"
         )
     job = fingerprint(config.model_dump_json(exclude={"show"}), plan.identity())
     folder = Folder(out, "results.npz", sweep_output.COMPANIONS, job)
@@ -113,7 +114,7 @@ def _joined(parts: list[Columns], name: str) -> np.ndarray:
 
 
 def _solve_from(done: int, program: Program, axes: list[Any], folder: Folder) -> list[Columns]:
-    """The results of the settings from number `done` on. A checkpoint is named by its first setting."""
+    """The results from setting `done` on. A checkpoint is named by its first setting."""
     total = int(np.prod(program.shape))
     parts: list[Columns] = []
     saved, unsaved_from, saved_at = 0, done, time.monotonic()
@@ -126,7 +127,9 @@ def _solve_from(done: int, program: Program, axes: list[Any], folder: Folder) ->
             if not runtime.is_leader():
                 continue
             parts.append(
-                jax.tree.structure(program.outputs).unflatten([np.asarray(x)[rows] for x in leaves])
+                jax.tree.unflatten(
+                    jax.tree.structure(program.outputs), [np.asarray(x)[rows] for x in leaves]
+                )
             )
             if time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
                 folder.checkpoint(

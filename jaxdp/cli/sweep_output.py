@@ -110,7 +110,8 @@ def _summarise(plan: Plan, results: Results) -> None:
             "Model": f"{plan.source.name}: {describe(plan.first.mdp)}",
             "Settings": f"{config.size:,} ({axes})",
             "Device": f"{results['device']}, float64",
-            "Time": f"{results['compile_seconds']:.2f} s to compile, {results['solve_seconds']:.3f} s to solve",
+            "Time": f"{results['compile_seconds']:.2f} s to compile, "
+            f"{results['solve_seconds']:.3f} s to solve",
         }
     )
     say()
@@ -159,7 +160,8 @@ def _explain_failures(plan: Plan, results: Results) -> None:
                 except ValueError as error:
                     reason = str(error)
             say(
-                f"{solver}: {(codes == status).sum():,} x {status.name}, first at {_spelled(setting)}. {reason}"
+                f"{solver}: {(codes == status).sum():,} x {status.name}, first at "
+                f"{_spelled(setting)}. {reason}"
             )
 
 
@@ -172,12 +174,12 @@ def _against_reference(plan: Plan, results: Results) -> str:
         [results[f"{solver}/status"].ravel() == Status.CONVERGED for solver in config.solvers],
         axis=0,
     )
-    gammas = sweep_table({}, config.values).get("gamma", config.gamma)
+    gammas = sweep_table({}, config.values).get("gamma", config.gammas)
     eligible = np.flatnonzero(converged & (gammas < 1))
     if not len(eligible):
         return "No setting could be checked against the NumPy reference."
     sample = np.random.default_rng(0).choice(eligible, min(SAMPLE, len(eligible)), replace=False)
-    worst = 0.0
+    worst: Any = 0.0
     for number in sample:
         setting = config.setting(int(number))
         mdp = plan.model(setting).mdp

@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxdp.cli.config import SweepConfig, plain_name
 from jaxdp.cli.sources import Source
@@ -16,7 +15,7 @@ class Plan:
     def __init__(self, config: SweepConfig, source: Source) -> None:
         self.config, self.source = config, source
         self.model_axes = [name for name in config.axes if name != "gamma"]
-        self.max_gamma = float(np.max(config.values.get("gamma", config.gamma)))
+        self.max_gamma = float(config.gammas.max())
         origin = config.setting(0)
         self.first = self._build(origin)
         for name in self.model_axes:

@@ -30,7 +30,7 @@ def namespace(*arrays: Input) -> Any:
 
 
 def precision(*inputs: Input, otherwise: Any = np.float64) -> np.dtype:
-    """The float type of a model built from these inputs. Integers and Python numbers have no say."""
+    """The float type of a model of these inputs. Integers and Python numbers have no say."""
     widths = [
         leaf.dtype.itemsize
         for leaf in jax.tree.leaves(inputs)

@@ -55,7 +55,7 @@ def one_hot(action: Array, num_actions: int) -> Array:
 
 
 def peaks(*arrays: Array) -> tuple[Array, ...]:
-    """The largest entry of each of several arrays of one shape, in one pass. NaN counts as `inf`."""
+    """The largest entry of each of these arrays of one shape, in one pass. NaN counts as `inf`."""
     # jnp.max can drop a NaN on CPU, which would turn an overflow into a small error bound.
     clean = tuple(jnp.where(jnp.isnan(x), jnp.inf, x) for x in arrays)
     lowest = tuple(np.array(-np.inf, x.dtype) for x in arrays)

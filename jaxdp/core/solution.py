@@ -48,7 +48,8 @@ _MESSAGES = {
         "Use gamma below 1, or give the cycle a cost."
     ),
     Status.UNEQUAL_GAINS: (
-        "The best average reward depends on the first state, so there is no single gain. Solve each "
+        "The best average reward depends on the first state, so there is no single "
+        "gain. Solve each "
         "closed class of states by itself, or use gamma below 1."
     ),
 }

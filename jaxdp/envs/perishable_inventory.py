@@ -26,9 +26,9 @@ def perishable_inventory(
 ) -> MDP:
     """Order goods that keep for `life` days (De Moor and others, 2022).
 
-    The state is the stock by age, freshest first, and the action is the order. Demand is a Gamma draw,
-    rounded and capped. It is met from the freshest units ("lifo") or the oldest ("fifo"), and the rest
-    is lost. Then the oldest units expire, the others age, and the order arrives.
+    The state is the stock by age, freshest first, and the action is the order. Demand is a Gamma
+    draw, rounded and capped. It is met from the freshest units ("lifo") or the oldest ("fifo"), and
+    the rest is lost. Then the oldest units expire, the others age, and the order arrives.
     """
     if issue not in ("lifo", "fifo"):
         raise ValueError(f"issue must be 'lifo' or 'fifo', found {issue!r}")

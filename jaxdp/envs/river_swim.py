@@ -19,9 +19,9 @@ def river_swim(
 ) -> MDP:
     """Drift down a river (action 0) or swim up it (action 1): a test of exploration.
 
-    Drifting always works, and pays `bank_reward` in state 0. Swimming goes up with chance `forward`,
-    down with chance `back`, and otherwise nowhere. In the last state a stroke forward stays and pays
-    `source_reward`, and any other is swept down. After Strehl and Littman (2008).
+    Drifting always works, and pays `bank_reward` in state 0. Swimming goes up with chance
+    `forward`, down with chance `back`, and otherwise nowhere. In the last state a stroke forward
+    stays and pays `source_reward`, and any other is swept down. After Strehl and Littman (2008).
     """
     length = check_count("length", length, least=2)
     check_fractions(forward=forward, back=back, **{"forward + back": forward + back})

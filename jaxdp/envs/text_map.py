@@ -22,8 +22,8 @@ def text_map(
 ) -> GridMDP:
     """A gridworld from a text map. The defaults are Russell and Norvig's 4x3 world.
 
-    `.` or `F` is free, `#` a wall, `S` a start, `G` a goal, `H` a hole that ends the episode, and `X`
-    a hazard that does not. Give a list of rows, or one string with a row on each line.
+    `.` or `F` is free, `#` a wall, `S` a start, `G` a goal, `H` a hole that ends the episode, and
+    `X` a hazard that does not. Give a list of rows, or one string with a row on each line.
 
     Args:
         layout: the map.

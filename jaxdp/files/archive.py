@@ -56,7 +56,8 @@ def read_archive(path: Path, max_states: int) -> Labelled:
                 or "kind.npy" not in archive.namelist()
             ):
                 raise ValueError(
-                    "it is not a model written by jaxdp.save; for arrays of your own, use np.load and "
+                    "it is not a model written by jaxdp.save; for arrays of your own, use "
+                    "np.load and "
                     "jaxdp.dense_mdp or jaxdp.sparse_mdp"
                 )
             with archive.open("start.npy") as member:

@@ -1,4 +1,4 @@
-"""The cells of a table file: finding its header, and reading columns as labels, numbers or flags."""
+"""The cells of a table file: its header, and its columns as labels, numbers or flags."""
 
 import glob
 import re
@@ -19,7 +19,7 @@ class Cells:
     def __init__(
         self, database: Any, path: Path, names: dict[str, tuple[str, ...]], required: int
     ) -> None:
-        """`names` gives each column's spellings. The header is the row that has the first `required`."""
+        """`names` gives each column's spellings. The header must have the first `required`."""
         self.sql = database.execute
         pattern = glob.escape(str(path.resolve()))
         self.is_csv = path.suffix.lower() != ".parquet"
@@ -117,7 +117,7 @@ class Cells:
         return [self._array(number) for number in parsed.values()]
 
     def labels(self, *columns: str) -> tuple[list[Any], list[np.ndarray]]:
-        """The labels used in these columns, in ascending order, and each cell's place among them."""
+        """The labels in these columns, in ascending order, and each cell's place among them."""
         for column in columns:
             self.refuse(f"{column} IS NULL", column, "is empty")
 
@@ -134,8 +134,8 @@ class Cells:
         ):
             if always(test):
                 values = [self._array(f"{column}::{kind}") for column in columns]
-                labels, places = np.unique(np.concatenate(values), return_inverse=True)
-                return labels.tolist(), np.split(places, len(columns))
+                labels, place = np.unique(np.concatenate(values), return_inverse=True)
+                return labels.tolist(), np.split(place, len(columns))
 
         words = [f"nfc_normalize({column})" for column in columns]
         if self.is_csv:  # Take off the apostrophe that keeps a spreadsheet from running the cell.
@@ -144,7 +144,8 @@ class Cells:
         every = " UNION ".join(f"SELECT DISTINCT {word} AS label FROM cells" for word in words)
         self.sql(f"CREATE OR REPLACE TABLE labels AS FROM ({every}) ORDER BY label")
         joins = (
-            f"SELECT labels.rowid AS x FROM cells JOIN labels ON {word} = label ORDER BY cells.rowid"
+            f"SELECT labels.rowid AS x FROM cells JOIN labels ON {word} = label ORDER "
+            "BY cells.rowid"
             for word in words
         )
         places = [np.asarray(self.sql(join).fetchnumpy()["x"]) for join in joins]
@@ -155,7 +156,8 @@ def _number(column: str) -> str:
     text = f"replace(replace({column}, ',', '.'), '\u2212', '-')"
     top, bottom = (f"try_cast(split_part({text}, '/', {i}) AS DOUBLE)" for i in (1, 2))
     return (
-        f"CASE WHEN {text} LIKE '%/%/%' THEN NULL WHEN contains({text}, '/') THEN {top} / nullif({bottom}, 0) "
+        f"CASE WHEN {text} LIKE '%/%/%' THEN NULL WHEN contains({text}, '/') THEN {top} / "
+        f"nullif({bottom}, 0) "
         f"WHEN ends_with({text}, '%') THEN try_cast({text}[:-2] AS DOUBLE) / 100 "
         f"ELSE try_cast({text} AS DOUBLE) END"
     )
@@ -164,7 +166,7 @@ def _number(column: str) -> str:
 def _find_header(
     rows: list[tuple[Any, ...]], names: dict[str, tuple[str, ...]], required: int
 ) -> tuple[int, dict[str, int]]:
-    """The header's row, and where each known column is. Case, spaces and punctuation do not count."""
+    """The header's row, and where each known column is. Case and punctuation do not count."""
 
     def places(row: tuple[Any, ...]) -> dict[str, list[int]]:
         cells = [re.sub(r"[\W_]", "", str(cell or "")).lower() for cell in row]
@@ -181,7 +183,8 @@ def _find_header(
     if missing := [name for name in needed if name not in found]:
         shown = [str(cell)[:60] for cell in rows[header] if cell is not None][:10]
         raise ValueError(
-            f"it has no column {', '.join(missing)}; the header must name {', '.join(needed)}, separated "
+            f"it has no column {', '.join(missing)}; the header must name "
+            f"{', '.join(needed)}, separated "
             f"by commas, semicolons or tabs, but has {shown}"
         )
     for name, where in found.items():

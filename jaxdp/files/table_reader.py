@@ -38,7 +38,8 @@ def read_table(path: Path, max_states: int) -> Labelled:
             :300
         ]
         raise ValueError(
-            f"it cannot be read as a table; a CSV file must be UTF-8, with one kind of line ending ({reason})"
+            "it cannot be read as a table; a CSV file must be UTF-8, with one kind of line "
+            f"ending ({reason})"
         ) from None
 
 
@@ -63,7 +64,8 @@ def _model(cells: Cells, max_states: int) -> Labelled:
         start[state] = starts[0]
         for row in np.flatnonzero(start[state] != starts[0])[:1]:
             raise ValueError(
-                f"start must be one probability for each state, but differs for {states[state[row]]!r}"
+                "start must be one probability for each state, but differs for "
+                f"{states[state[row]]!r}"
             )
 
     def describe(s: int, a: int | None = None) -> str:
@@ -84,6 +86,7 @@ def _check_spelling(states: list[Any], state: np.ndarray) -> None:
     for s in np.flatnonzero(~has_rows):
         if twin := known.get(states[s].casefold()):
             raise ValueError(
-                f"next_state {states[s]!r} has no rows of its own, and differs from state {twin!r} only in "
+                f"next_state {states[s]!r} has no rows of its own, and differs from state "
+                f"{twin!r} only in "
                 "letter case; spell both one way, or give it another name"
             )

@@ -108,7 +108,7 @@ class MDP(abc.ABC):
 
     @property
     def relative_error(self) -> Array | float:
-        """How far rounding can move an expectation. Scaling a row and summing it each cost a term."""
+        """How far rounding can move an expectation. Each term is rounded in two sums."""
         return (2 * self.row_length + 8) * roundoff(self.start)
 
     def may_gain(self) -> bool:
@@ -126,6 +126,10 @@ class MDP(abc.ABC):
     def backups(self, value: Array, gamma: Array, count: Array) -> Array:
         """`count` backups in a row."""
         return lax.fori_loop(0, count, lambda _, v: self.backup(v, gamma), value)
+
+    def relax(self, value: Array, gamma: Array, count: Array) -> Array:
+        """`count >= 1` passes of backups, in whichever order gets nearest to V*."""
+        return self.backups(value, gamma, count)
 
     def reward_range(self) -> tuple[Array, Array]:
         """Each state's least and greatest expected reward among its available actions."""

@@ -18,7 +18,7 @@ from jaxdp.core.checks import (
     on_device,
     precision,
 )
-from jaxdp.core.reductions import pick, roundoff
+from jaxdp.core.reductions import is_single, pick, roundoff
 from jaxdp.models.base import MDP, Table, model
 from jaxdp.models.rows import check_not_empty, check_rows, reward_shapes, spread_rewards
 
@@ -42,20 +42,23 @@ class DenseMDP(Table):
         return self.matrix.reshape(self.num_states, self.num_actions, self.num_states)
 
     @property
+    def _precision(self) -> lax.Precision | None:
+        # A GPU would multiply float32 with a 10-bit mantissa. Float64 is exact anyway, and asking
+        # for it would cost a CPU its fastest kernel.
+        return lax.Precision.HIGHEST if is_single(self.matrix) else None
+
+    @property
     def row_length(self) -> int:
         return self.num_states
 
     def expect(self, value: Array) -> Array:
-        # HIGHEST, because a GPU would otherwise multiply float32 with a 10-bit mantissa.
         return (
-            jnp.matmul(self.matrix, value, precision=lax.Precision.HIGHEST)
-            .reshape(self.num_states, -1)
-            .T
+            jnp.matmul(self.matrix, value, precision=self._precision).reshape(self.num_states, -1).T
         )
 
     def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
         steps = through(value[None, :] - value[:, None])
-        return jnp.einsum("sat,st->as", self.transitions, steps, precision=lax.Precision.HIGHEST)
+        return jnp.einsum("sat,st->as", self.transitions, steps, precision=self._precision)
 
     def successors_of(self, state: Array) -> tuple[Array, Array]:
         rows = self.transitions[state]
@@ -63,7 +66,7 @@ class DenseMDP(Table):
 
     def drift_at(self, state: Array, value: Array) -> Array:
         steps = value - value[state]
-        return jnp.matmul(self.transitions[state], steps, precision=lax.Precision.HIGHEST)
+        return jnp.matmul(self.transitions[state], steps, precision=self._precision)
 
     def largest(self, value: Array) -> Array:
         return jnp.where(self.transitions > 0, value[None, None], -jnp.inf).max(-1).T
@@ -134,7 +137,7 @@ def dense_mdp(
 
 
 def to_dense(mdp: MDP) -> tuple[np.ndarray, np.ndarray]:
-    """Any small model as the `transitions[S, A, S]` and `rewards[S, A]` that `jaxdp.reference` takes.
+    """A small model as the `transitions[S, A, S]` and `rewards[S, A]` of `jaxdp.reference`.
 
     A row sums to less than 1 by its chance of ending.
     """

@@ -73,12 +73,13 @@ class Rule(NamedTuple):
         wanted = ((), np.shape(self.states), ())
         if (found := (probability.shape, next_state.shape, reward.shape)) != wanted:
             raise ValueError(
-                f"step must return (probability, next_state, reward) of shapes {wanted}, found {found}"
+                f"step must return (probability, next_state, reward) of shapes {wanted}, "
+                f"found {found}"
             )
         return probability, next_state, reward
 
     def rows(self, params: Any, numbers: Array, actions: Array) -> tuple[Array, Array, Array]:
-        """Probabilities, successors and rewards `[n, A, E]` for states `[n]` and actions `[n, A]`."""
+        """Probabilities, successors and rewards `[n, A, E]` of states `[n]`, actions `[n, A]`."""
 
         def one(number: Array, action: Array, event: Array) -> tuple[Array, Array, Array]:
             probability, next_state, reward = self.outcome(params, number, action, event)
@@ -292,11 +293,10 @@ def function_mdp(
     >>> jaxdp.function_mdp(walk, 0.6, states=10, num_actions=1, num_events=2)
     SparseMDP(10 states, 1 actions, up to 2 successors, float64)
     """
-    space = (
+    if is_traced(states):
         check_count("states", states)
-        if np.ndim(states) == 0
-        else tuple(check_count("states", n) for n in states)
-    )  # type: ignore[union-attr]
+    sizes = tuple(check_count("states", size) for size in np.ravel(states).tolist())
+    space = sizes if np.ndim(states) else sizes[0]
     rule = Rule(
         step,
         feasible,

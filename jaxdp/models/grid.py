@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxdp.core.checks import is_traced
 from jaxdp.core.reductions import peaks, roundoff
-from jaxdp.models import stencil
+from jaxdp.models import checkerboard, stencil
 from jaxdp.models.base import MDP, STATIC, model
 from jaxdp.models.rows import mean_reward
 
@@ -20,7 +20,7 @@ WAYS = ((0, 2, 3), (1, 2, 3), (2, 0, 1), (3, 0, 1))
 
 
 def _by_action(up: Array, down: Array, left: Array, right: Array) -> Array:
-    """`jnp.stack`, written as a choice so that XLA fuses it with what follows and stores nothing."""
+    """`jnp.stack`, written as a choice, which XLA fuses with what follows and stores nothing."""
     action = lax.broadcasted_iota(jnp.int32, (4, *up.shape), 0)
     vertical = jnp.where(action == 0, up[None], down[None])
     return jnp.where(action < 2, vertical, jnp.where(action == 2, left[None], right[None]))
@@ -83,10 +83,18 @@ class GridMDP(MDP):
     def q(self, value: Array, gamma: Array) -> Array:
         return self.expect(self.cell_rewards + gamma * value)
 
+    def _best(self, worth: Array) -> Array:
+        best = stencil.best_move(self._landings(worth), 1 - self.slip, self.slip / 2)
+        return jnp.where(self.terminal, 0, best)
+
     def backup(self, value: Array, gamma: Array) -> Array:
-        landings = self._landings(self.cell_rewards + gamma * value)
-        return jnp.where(
-            self.terminal, 0, stencil.best_move(landings, 1 - self.slip, self.slip / 2)
+        return self._best(self.cell_rewards + gamma * value)
+
+    def relax(self, value: Array, gamma: Array, count: Array) -> Array:
+        tables = self.can_move, self.terminal, self.cell_rewards
+        worth = self.cell_rewards + gamma * value
+        return self._best(
+            checkerboard.sweep_worth(worth, *tables, self.slip, gamma, self.cols, count - 1)
         )
 
     def backups(self, value: Array, gamma: Array, count: Array) -> Array:

@@ -19,10 +19,10 @@ _NEUTRAL_WRAPPERS = {
 def from_gymnasium(env_or_table: Any, *, start: Input = None, max_states: int = MAX_STATES) -> MDP:
     """A model from an environment, or from its table `P`.
 
-    `P[s][a]` is a list of `(probability, next_state, reward, done)`, and `P` may be made of dicts or
-    lists. A time limit is not part of the model: use `backward_induction` for one. States keep the
-    numbers of the unwrapped environment. An environment is refused if it has no table, or if the
-    table does not describe it, as under a wrapper that changes rewards or actions.
+    `P[s][a]` is a list of `(probability, next_state, reward, done)`, and `P` may be made of dicts
+    or lists. A time limit is not part of the model: use `backward_induction` for one. States keep
+    the numbers of the unwrapped environment. An environment is refused if it has no table, or if
+    the table does not describe it, as under a wrapper that changes rewards or actions.
 
     Args:
         env_or_table: the environment, wrapped or not, or its table.
@@ -72,7 +72,8 @@ def _items(container: Any, name: str) -> Iterable[tuple[Any, Any]]:
 def _entry(state: int, action: int, outcome: Any) -> tuple[Any, ...]:
     if not isinstance(outcome, Sequence | np.ndarray) or len(outcome) != 4:
         raise ValueError(
-            f"P[{state}][{action}] must list (probability, next_state, reward, done), found {outcome!r}"
+            f"P[{state}][{action}] must list (probability, next_state, reward, done), "
+            f"found {outcome!r}"
         )
     return (state, action, *outcome)
 
@@ -93,7 +94,8 @@ def _described_by_table(env: Any) -> Any:
     while env is not core:
         if _alters_steps(env):
             raise ValueError(
-                f"the wrapper {type(env).__name__} may change rewards or actions, which the table of "
+                f"the wrapper {type(env).__name__} may change rewards or actions, which "
+                "the table of "
                 f"{name} does not describe; pass env.unwrapped to solve the environment without it"
             )
         env = env.env

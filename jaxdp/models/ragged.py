@@ -107,7 +107,7 @@ class Layout(NamedTuple):
         """Lay out transitions in at most about four places each."""
         count = len(state)
         if is_traced(state, action):  # Row lengths are unknown: each transition is its own piece.
-            order = jnp.argsort(state).astype(jnp.int32)
+            order: Input = jnp.argsort(state).astype(jnp.int32)
             empty = np.full((1, num_actions, num_states), count, np.int32)
             return cls(
                 empty, order[:, None], jnp.asarray(state)[order], jnp.asarray(action)[order], count

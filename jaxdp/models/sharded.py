@@ -124,6 +124,5 @@ def shard(mdp: MDP, devices: Mesh | Sequence[Any] | None = None) -> MDP:
             return split(content)
         return content if field.metadata.get("static") else jax.tree.map(copied, content)
 
-    return _SHARDED[type(mdp)](
-        **{field.name: placed(field) for field in dataclasses.fields(mdp)}, mesh=mesh
-    )  # type: ignore[arg-type]
+    fields = dataclasses.fields(mdp)  # type: ignore[arg-type]
+    return _SHARDED[type(mdp)](**{field.name: placed(field) for field in fields}, mesh=mesh)

@@ -150,16 +150,15 @@ def check_lists(
 
 
 def assemble(check: Callable[[slice], Lists], num_states: int, row_entries: int) -> Lists:
-    """Join the concrete lists of all states, checked a block at a time to keep temporaries small."""
+    """Join the concrete lists of all states, checked in blocks to keep temporaries small."""
     block = max(1, 2**18 // row_entries)
     whole = None
     for begin in range(0, num_states, block):
         states = slice(begin, min(begin + block, num_states))
         part = check(states)
         if whole is None:
-            whole = Lists(
-                *(_room_for(x, num_states) for x in part[:-1]), np.array(part.reward_error)
-            )
+            rooms = {name: _room_for(getattr(part, name), num_states) for name in part._fields[:-1]}
+            whole = Lists(**rooms, reward_error=np.array(part.reward_error))
         for target, source in zip(whole[:-1], part[:-1], strict=True):
             if target is not None:
                 target[..., states] = source

@@ -22,7 +22,7 @@ class Stencil(NamedTuple):
     cell_rewards: Array
     slip: Array
     gamma: Array
-    count: Array
+    sweeps: Array
 
 
 def best_move(landings: list[Array], ahead: Array, aside: Array) -> Array:
@@ -61,15 +61,15 @@ def _backups(cols: int, grid: Stencil) -> Array:
     # The loop carries the worth of entering each cell, so that the padding is a plain copy.
     def backup(n: Array, worth: Array) -> Array:
         new = grid.cell_rewards + gamma * backed_up(worth)
-        return new if grid.count.size == 1 else jnp.where(n < grid.count[None], new, worth)
+        return new if grid.sweeps.size == 1 else jnp.where(n < grid.sweeps[None], new, worth)
 
-    worth = lax.fori_loop(1, grid.count.max(), backup, grid.cell_rewards + gamma * grid.value)
-    return jnp.where(grid.count[None] > 0, backed_up(worth), grid.value).reshape(lanes)
+    worth = lax.fori_loop(1, grid.sweeps.max(), backup, grid.cell_rewards + gamma * grid.value)
+    return jnp.where(grid.sweeps[None] > 0, backed_up(worth), grid.value).reshape(lanes)
 
 
 @functools.cache
 def backups(cols: int) -> Callable[[Stencil], Array]:
-    """`count` backups of grids with this many columns."""
+    """Repeated backups of grids with this many columns."""
     run = jax.custom_batching.custom_vmap(functools.partial(_backups, cols))
 
     @run.def_vmap

@@ -260,10 +260,11 @@ def from_scipy(
         raise ValueError("matrices must be a list of SciPy sparse matrices, one for each action")
     size = num_states, num_actions = matrices[0].shape[0], len(matrices)
     check_size(num_states, max_states)
-    for action, matrix in enumerate(matrices):
+    for number, matrix in enumerate(matrices):
         if matrix.shape != (num_states, num_states):
             raise ValueError(
-                f"matrices must all be [S, S] = {(num_states,) * 2}, found {matrix.shape} for action {action}"
+                f"matrices must all be [S, S] = {(num_states,) * 2}, found {matrix.shape} for "
+                f"action {number}"
             )
     parts = [matrix.tocoo() for matrix in matrices]
     dtype = precision([part.data for part in parts], rewards)

@@ -103,7 +103,8 @@ def check_policy(checks: Checks, name: str, policy: Input, mdp: MDP) -> Input:
         checks.require(
             exists | terminal,
             lambda s: (
-                f"{name} must hold actions from 0 to {num_actions - 1}, found {policy[s]} at state {s}"
+                f"{name} must hold actions from 0 to {num_actions - 1}, found {policy[s]} "
+                f"at state {s}"
             ),
         )
         action = xp.where(exists & ~terminal, policy, spare).astype(np.int32)
@@ -149,7 +150,7 @@ def _from_dict(name: str, policy: Mapping[Any, Any], terminal: Input, mdp: MDP) 
 
     given = {index(state, "state", num_states): choice for state, choice in policy.items()}
     if not is_traced(terminal):
-        for state in np.flatnonzero(~terminal):
+        for state in np.flatnonzero(~terminal).tolist():
             if state not in given:
                 raise ValueError(f"{name} has no entry for state {state}, which is not terminal")
     if not any(isinstance(choice, Mapping) for choice in given.values()):
@@ -174,7 +175,8 @@ def report(solution: Solution, mdp: MDP, *, limited: bool = False) -> Solution:
                 "mdp was built from invalid traced input; build it outside jit to see why"
             )
         raise ValueError(
-            "gamma is 1, but the model has no end: no terminal state, no transition marked done, and "
+            "gamma is 1, but the model has no end: no terminal state, no transition "
+            "marked done, and "
             "no states that can keep reward 0 forever. Use gamma below 1, backward_induction or "
             "average_reward"
         )

@@ -22,6 +22,7 @@ SMALL_STATES = 64
 """Up to this many states, a direct solve costs no more than a few dozen sweeps."""
 SLOW_SWEEPS = 400
 """A linear solve is expected to beat this many sweeps."""
+GREEDY_START = "the policy that takes each state's best immediate reward"
 
 
 class _Memory(NamedTuple):
@@ -48,8 +49,13 @@ class Adaptive(Method):
 
     def start(self, bellman: Bellman, start: Start) -> Iterate:
         value = bellman.first_value(start, from_below=True)
-        is_zero = start.value is None and not bellman.is_episodic
-        q = bellman.mdp.rewards if is_zero else bellman.q(value)
+        is_cold = start.value is None and not bellman.is_episodic
+        if is_cold and not _follows_cheaply(bellman.mdp):
+            # In-place sweeps gain only from below: from above, a maximum picks the stalest values.
+            worst = -peak(-bellman.mdp.reward_range()[1])
+            value = bellman.pin(value + worst / (1 - bellman.gamma))
+            is_cold = False
+        q = bellman.mdp.rewards if is_cold else bellman.q(value)
         turn, no = jnp.int32(0), jnp.bool_(False)
         policy, ahead = bellman.greedy(q), bellman.best(q, bellman.mdp.terminal)
         memory = _Memory(policy, ahead, _spread(bellman, ahead - value), turn, no, no)
@@ -100,6 +106,11 @@ class Adaptive(Method):
         return jnp.minimum(super().limit(bellman), PolicyIteration().limit(bellman))
 
 
+def _follows_cheaply(mdp: MDP) -> bool:
+    """Whether a sweep under one policy costs less than a backup."""
+    return type(mdp).restrict is not MDP.restrict
+
+
 def _by_turns(q: Array, margin: Array, turn: Array) -> Array:
     """A greedy policy that prefers action `turn`, modulo A, among those that tie."""
     tied, action = q >= (top(q) - margin)[None], turn % len(q)
@@ -126,22 +137,20 @@ def _relax(
     turn: Array,
     active: Array,
 ) -> tuple[Array, Array, Array, Array]:
-    """Sweep towards `goal`. Returns the value, the first and the last change, and the sweeps made."""
-    if system.chain.work >= bellman.mdp.work and bellman.mdp.num_actions > 1:
+    """Sweep towards `goal`. Returns the value, the first and last change, and the sweeps made."""
+    if bellman.is_soft or not _follows_cheaply(bellman.mdp):
         # Following a policy would cost as much as a backup, which improves it too.
-        stride, budget, goal = 16, 32 << jnp.minimum(turn, 8), enough
+        stride, budget, goal = 8 << jnp.minimum(turn, 3), 32 << jnp.minimum(turn, 8), enough
 
         def sweeps(value: Array) -> tuple[Array, Array]:
-            value = bellman.backups(value, jnp.int32(stride - 1))
+            value = bellman.backups(value, stride - 1, in_any_order=True)
             return value, bellman.backup(value)
     else:
-        stride, budget = 4, jnp.int32(40)
+        stride, budget = jnp.where(turn < 6, 4, 10).astype(jnp.int32), jnp.int32(40)
 
         def sweeps(value: Array) -> tuple[Array, Array]:
-            # As a loop, because XLA would fuse two sweeps into one with K times the gathers.
-            return lax.fori_loop(
-                0, stride, lambda _, v: (v[1], bellman.policy_backup(system, v[1])), (value, value)
-            )
+            value = lax.fori_loop(1, stride, lambda _, v: bellman.policy_backup(system, v), value)
+            return value, bellman.policy_backup(system, value)
 
     def advance(
         n: Array, state: tuple[Array, Array, Array, Array]
@@ -163,6 +172,8 @@ class Choice(NamedTuple):
 
     method: str
     reason: str
+    start: str
+    """Where it begins below gamma 1, if no `init` is given."""
 
 
 def choose_method(mdp: MDP) -> Choice:
@@ -178,11 +189,14 @@ def choose_method(mdp: MDP) -> Choice:
             "policy iteration",
             f"With {size}, solving for a policy's value directly is cheap, and the number of "
             "improvements hardly grows with gamma.",
+            GREEDY_START,
         )
     return Choice(
         "adaptive policy iteration",
-        f"With {size}, an exact evaluation of every policy would cost too much. Each gets only as many "
+        f"With {size}, an exact evaluation of every policy would cost too much. Each gets "
+        "only as many "
         "sweeps as pay, and a linear solve takes over if gamma makes them slow.",
+        "V = 0" if _follows_cheaply(mdp) else "a constant that is surely below V*",
     )
 
 

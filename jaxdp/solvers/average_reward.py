@@ -27,8 +27,8 @@ def average_reward(mdp: MDP, *, tol: Input = None, max_iterations: Input = None)
     """Solve `gain + h(s) = max_a r(s, a) + E[h(s')]` by relative value iteration.
 
     For any h, every state's best gain lies between the least and the greatest entry of `T h - h`
-    (Odoni, 1969). Each sweep goes only part of the way, which makes periodic chains converge. If the
-    best gain differs between states the status is `UNEQUAL_GAINS`, and no gain is reported.
+    (Odoni, 1969). Each sweep goes only part of the way, which makes periodic chains converge. If
+    the best gain differs between states the status is `UNEQUAL_GAINS`, and no gain is reported.
 
     Args:
         mdp: the model. After an end, reward is 0 forever.

@@ -35,8 +35,8 @@ def backward_induction(
         temperature: the weight of the policy's entropy.
 
     Returns:
-        A solution with `value[horizon + 1, S]` and `policy[horizon, S]`, or `[horizon, S, A]` with a
-        temperature. Index 0 is the first decision.
+        A solution with `value[horizon + 1, S]` and `policy[horizon, S]`, or `[horizon, S, A]` with
+        a temperature. Index 0 is the first decision.
 
     >>> plan = jaxdp.backward_induction(jaxdp.envs.gridworld(4, 4), horizon=3)
     >>> plan.value[:, 0].tolist()

@@ -7,10 +7,15 @@ from jaxdp.core.solution import Solution
 from jaxdp.models.base import MDP
 from jaxdp.solvers import driver
 from jaxdp.solvers.arguments import check_model, check_policy
+from jaxdp.solvers.loop import Method
 from jaxdp.solvers.policy_iteration import PolicyIteration
 from jaxdp.solvers.value_iteration import GaussSeidel, Jacobi
 
-_METHODS = {"linear": PolicyIteration, "jacobi": Jacobi, "gauss_seidel": GaussSeidel}
+_METHODS: dict[str, type[Method]] = {
+    "linear": PolicyIteration,
+    "jacobi": Jacobi,
+    "gauss_seidel": GaussSeidel,
+}
 
 
 def evaluate_policy(

@@ -20,10 +20,10 @@ TIE_BREAK_WORK = 2**26
 def finish(
     bellman: Bellman, bounds: Bounds, run: Run, stop: Stop, history: History | None
 ) -> Solution:
-    """Conclude a run. The loop's bound assumes the worst of rounding; a sharper one is taken here."""
+    """Conclude a run. The loop's bound assumes the worst of rounding; this one is sharper."""
     state = run.state
     short = bellman.active & ~run.reached
-    at_floor = run.stalled | (state.residual <= bounds.noise(state.reading.scale))
+    at_floor = run.stalled | (state.residual < bounds.noise(state.reading.scale))
 
     def sharpen() -> tuple[Array, Estimate]:
         value = _calm(bellman, bounds, run, stop, short)

@@ -1,6 +1,7 @@
 """The one gradient rule.
 
-At the fixed point `v = r + gamma P v` under the returned policy, so a change in the inputs moves v by
+At the fixed point `v = r + gamma P v` under the returned policy, so a change in the inputs moves v
+by
 
     dv = (I - gamma P)^-1 d(r + gamma P v).
 
@@ -70,7 +71,9 @@ def _fixed_point_jvp(episodic: bool, primals: Any, tangents: Any) -> tuple[Array
     moved = {i: t for i, t in enumerate(jax.tree.leaves(tangents[0])) if _moves(t)}
 
     def residual(changed: dict[int, Array]) -> Array:
-        inputs = structure.unflatten([changed.get(i, leaf) for i, leaf in enumerate(leaves)])
+        inputs = jax.tree.unflatten(
+            structure, [changed.get(i, leaf) for i, leaf in enumerate(leaves)]
+        )
         return jnp.where(pinned, 0, operator_for(*inputs).system(policy).residual(value))
 
     _, push = jax.jvp(residual, ({i: leaves[i] for i in moved},), (moved,))

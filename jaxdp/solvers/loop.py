@@ -52,7 +52,7 @@ class Method(abc.ABC):
         """One iteration. The loop will stop once `max|T v - v|` is below about `target`."""
 
     def skip(self, bellman: Bellman, value: Array, count: Array) -> Array:
-        """The value after `count` single sweeps. Only it is carried, so XLA drops their measuring."""
+        """The value after `count` single sweeps. XLA drops their unused measurements."""
         target = jnp.zeros((), value.dtype)
         return lax.fori_loop(
             0, count, lambda _, v: self.step(bellman, Iterate.first(v), target).value, value
@@ -138,11 +138,13 @@ def iterate(
 
 
 def _block_length(method: Method, bellman: Bellman, count: Array) -> Array:
-    """Iterations until the next test. A test costs about as much as a cheap model's sweep."""
+    """Iterations until the next test. A test costs as much as several sweeps of short rows."""
     if not method.single_sweeps:
         return jnp.int32(1)
-    is_cheap = bellman.mdp.work <= 32 * bellman.mdp.num_states
-    return jnp.clip(count // 8, 8 if is_cheap else 1, 32)
+    states = bellman.mdp.num_states
+    if bellman.mdp.work > 32 * states:
+        return jnp.clip(count // 8, 1, 32)
+    return jnp.clip(count // 4, 8 if states <= 256 else 16, 64)
 
 
 def _assess(old: Run, state: Iterate, length: Array, bounds: Bounds, stop: Stop) -> Run:

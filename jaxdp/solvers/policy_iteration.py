@@ -21,7 +21,11 @@ class PolicyIteration(Method):
     """Evaluate the policy exactly, then improve it. The memory is the next policy to evaluate."""
 
     def start(self, bellman: Bellman, start: Start) -> Iterate:
-        return Iterate.first(jnp.zeros_like(bellman.mdp.start), bellman.first_policy(start))
+        # The value is only a guess for the linear solver, so it is not worth a policy's evaluation.
+        guess = (
+            jnp.zeros_like(bellman.mdp.start) if bellman.is_episodic else bellman.first_value(start)
+        )
+        return Iterate.first(guess, bellman.first_policy(start))
 
     def step(self, bellman: Bellman, state: Iterate, target: Array) -> Iterate:
         policy = state.memory

@@ -1,4 +1,4 @@
-"""How many settings to run side by side."""
+"""How many settings to run side by side, and which."""
 
 import math
 from collections.abc import Iterator
@@ -6,12 +6,14 @@ from typing import Any
 
 import jax
 import jax.extend
+import numpy as np
+from jax import Array
 
 CACHE_BYTES = 2**17
 """On a CPU, the loop state of one chunk. With its temporaries it stays in a core's own cache."""
 CPU_MEMORY_BYTES = 2**27
 """On a CPU, the largest array of one chunk."""
-MOST_CPU_LANES = 256
+MOST_CPU_LANES = 128
 """Beyond this a chunk is no faster, and a slow setting holds up more neighbours."""
 
 
@@ -44,3 +46,20 @@ def chunk_size_for(jaxpr: Any, device: Any) -> int:
     carried = max((_bytes(v) for e in loops for v in e.outvars), default=8)
     lanes = min(MOST_CPU_LANES, CACHE_BYTES // max(carried, 8), CPU_MEMORY_BYTES // max(largest, 8))
     return 1 << max(lanes, 1).bit_length() - 1
+
+
+def tiled_order(count: int, shape: tuple[int, ...], lanes: int) -> np.ndarray:
+    """The numbers below `count`, ordered so that each chunk is a compact tile of the last two axes.
+
+    Settings that are near in both take about as many iterations, so few lanes wait for the others.
+    """
+    numbers = np.arange(count, dtype=np.int32)
+    band, column = numbers // (shape[-1] * math.isqrt(lanes)), numbers % shape[-1]
+    return numbers[np.lexsort((column, band))]
+
+
+def in_order(results: Array, order: np.ndarray) -> Array:
+    """Results `[chunks, lanes, ...]` for the settings in `order`, back in numerical order."""
+    return results.reshape(order.size, *results.shape[2:])[
+        np.argsort(order, axis=None).astype(np.int32)
+    ]

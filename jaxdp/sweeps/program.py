@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxdp.sweeps.chunks import chunk_size_for
+from jaxdp.sweeps.chunks import chunk_size_for, in_order, tiled_order
 
 Axes = dict[str, Array]
 
@@ -40,19 +40,15 @@ class Traced:
         )
         return cls(*trace(*one))
 
-    def run(self, consts: list[Any], axes: list[Array], chunks: Array, lanes: int) -> list[Array]:
-        """The results `[len(chunks), lanes, ...]` of the chunks with these numbers."""
+    def run(self, consts: list[Any], axes: list[Array], chunks: Array) -> list[Array]:
+        """The results `[chunks, lanes, ...]` of the settings with the numbers `[chunks, lanes]`."""
         shape = tuple(len(axis) for axis in axes)
-        total = math.prod(shape)
+        one = functools.partial(jax.core.eval_jaxpr, self.jaxpr.jaxpr, consts)
 
-        def solve(chunk: Array) -> list[Array]:
-            # The last chunk is filled up with copies of the last setting.
-            numbers = jnp.minimum(chunk * lanes + jnp.arange(lanes, dtype=jnp.int32), total - 1)
-            places = jnp.unravel_index(numbers, shape)
-            settings = [axis[place] for axis, place in zip(axes, places, strict=True)]
-            return jax.vmap(functools.partial(jax.core.eval_jaxpr, self.jaxpr.jaxpr, consts))(
-                *settings
-            )
+        def solve(numbers: Array) -> list[Array]:
+            # Places beyond the end are filled with copies of the last setting.
+            places = jnp.unravel_index(jnp.minimum(numbers, math.prod(shape) - 1), shape)
+            return jax.vmap(one)(*(axis[place] for axis, place in zip(axes, places, strict=True)))
 
         return lax.map(solve, chunks)
 
@@ -110,7 +106,7 @@ class Program:
             flat = xp.concatenate(parts)[:total]
             return jax.device_put(flat.reshape(self.shape + flat.shape[1:]))
 
-        return jax.tree.structure(self.outputs).unflatten(list(map(whole, *blocks)))
+        return jax.tree.unflatten(jax.tree.structure(self.outputs), list(map(whole, *blocks)))
 
 
 def _cores() -> int:
@@ -136,22 +132,22 @@ def compile_sweep(
     mesh = Mesh(np.array(devices), ("settings",))
     everywhere = PartitionSpec()
 
-    def share(consts: list[Any], axes: list[Array], block: Array) -> list[Array]:
-        # Neighbouring settings cost about the same, so devices take chunks in rotation.
-        turn = block * turns_a_block + jnp.arange(turns_a_block, dtype=jnp.int32)
-        place = lax.axis_index("settings") if len(devices) > 1 else 0
-        return traced.run(consts, axes, turn * len(devices) + place, lanes)
-
-    def block(*args: Any) -> list[Array]:
-        spread = jax.shard_map(
-            share,
+    block_size = turns_a_block * len(devices) * lanes
+    # Neighbouring chunks cost about the same, so devices take them in rotation.
+    order = tiled_order(block_size, shape, lanes).reshape(turns_a_block, len(devices) * lanes)
+    run: Callable[..., list[Array]] = traced.run
+    if len(devices) > 1:
+        split = PartitionSpec(None, "settings")
+        run = jax.shard_map(
+            run,
             mesh=mesh,
-            in_specs=everywhere,
-            out_specs=PartitionSpec(None, "settings"),
+            in_specs=(everywhere, everywhere, split),
+            out_specs=split,
             check_vma=False,
         )
-        results = (spread if len(devices) > 1 else share)(*args)
-        return [x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]) for x in results]
+
+    def block(consts: list[Any], axes: list[Array], number: Array) -> list[Array]:
+        return [in_order(x, order) for x in run(consts, axes, number * block_size + order)]
 
     sharding = NamedSharding(mesh, everywhere)
     consts = [
@@ -163,5 +159,4 @@ def compile_sweep(
         .lower(consts, axes, np.int32(0))
         .compile()
     )
-    block_size = turns_a_block * len(devices) * lanes
     return Program(compiled, consts, traced.outputs, shape, block_size, min(workers, blocks))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdp.core.checks import Input, as_array, check_count, check_shape, is_traced
-from jaxdp.sweeps.chunks import chunk_size_for
+from jaxdp.sweeps.chunks import chunk_size_for, in_order, tiled_order
 from jaxdp.sweeps.program import Program, Traced, balanced, compile_sweep
 from jaxdp.sweeps.progress import progress_bar
 
@@ -29,8 +29,8 @@ def sweep(
     """`fn(**setting)` for every combination of the axes.
 
     Settings run under `vmap` in chunks, so memory is bounded and a slow setting holds up only its
-    neighbours. Chunks are spread over all cores, devices and processes. As with `jit`, `fn` is traced
-    once, and a second call with the same function and shapes compiles nothing.
+    neighbours. Chunks are spread over all cores, devices and processes. As with `jit`, `fn` is
+    traced once, and a second call with the same function and shapes compiles nothing.
 
     Args:
         fn: a pure JAX function of one setting. It may return any pytree of arrays.
@@ -122,10 +122,7 @@ def _inline(traced: Traced, axes: list[Any], chunk_size: int | None) -> Any:
     if not total:
         return jax.tree.map(lambda x: jnp.zeros(shape + x.shape, x.dtype), traced.outputs)
     lanes = balanced(total, chunk_size or chunk_size_for(traced.jaxpr.jaxpr, jax.devices()[0]))
-    chunks = jnp.arange(-(-total // lanes), dtype=jnp.int32)
-    results = traced.run(traced.jaxpr.consts, list(map(jnp.asarray, axes)), chunks, lanes)
-    leaves = [
-        x.reshape(len(chunks) * lanes, *x.shape[2:])[:total].reshape(shape + x.shape[2:])
-        for x in results
-    ]
-    return jax.tree.structure(traced.outputs).unflatten(leaves)
+    order = tiled_order(-(-total // lanes) * lanes, shape, lanes).reshape(-1, lanes)
+    results = traced.run(traced.jaxpr.consts, list(map(jnp.asarray, axes)), jnp.asarray(order))
+    leaves = [in_order(x, order)[:total].reshape(shape + x.shape[2:]) for x in results]
+    return jax.tree.unflatten(jax.tree.structure(traced.outputs), leaves)

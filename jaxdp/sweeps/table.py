@@ -10,10 +10,10 @@ from jaxdp.core.checks import Input
 
 
 def sweep_table(results: Any, axes: Mapping[str, Input]) -> dict[str, np.ndarray]:
-    """Named columns with one row for each setting. `pandas.DataFrame(table)` takes them as they are.
+    """Named columns with one row for each setting. `pandas.DataFrame(table)` takes them.
 
-    The axes come first. Every output follows under its path in the pytree, and an array has a column
-    for each entry, such as `value[3]`.
+    The axes come first. Every output follows under its path in the pytree, and an array has a
+    column for each entry, such as `value[3]`.
 
     >>> axes = {"x": [1, 2], "y": [10, 20]}
     >>> table = jaxdp.sweep_table(jaxdp.sweep(lambda x, y: {"sum": x + y}, axes), axes)

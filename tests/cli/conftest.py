@@ -8,7 +8,7 @@ from jaxdp.cli.main import main
 
 @pytest.fixture
 def command(tmp_path, monkeypatch, capsys):
-    """Runs `jaxdp ...` in this process and an empty folder. Gives the exit status and both outputs."""
+    """Runs `jaxdp ...` in this process and an empty folder. Gives its status and outputs."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(runtime, "use_compilation_cache", lambda: None)
     monkeypatch.setattr(sys, "path", sys.path.copy())

@@ -27,7 +27,10 @@ import time
 from jaxdp.cli import folder, main, sweep_job
 sweep_job.CHECKPOINT_SECONDS = 0
 write = folder.Folder.checkpoint
-folder.Folder.checkpoint = lambda self, name, arrays: (write(self, name, arrays), name and time.sleep(600))
+def checkpoint(self, name, arrays):
+    write(self, name, arrays)
+    time.sleep(600 if name else 0)
+folder.Folder.checkpoint = checkpoint
 main.main()
 """
 

@@ -54,7 +54,8 @@ def test_a_users_function_one_axis_and_an_unconverged_setting(command):
         "import jaxdp\ndef grid(wind): return jaxdp.envs.gridworld(2, 2, slip=wind)"
     )
     Path("c.toml").write_text(
-        '\ufeffModel = "mine:grid"\ngamma = 0.9\nsolvers = ["Value Iteration"]\nmax_iterations = 5\n[Axes]\nwind = [0, 0.5]',
+        '\ufeffModel = "mine:grid"\ngamma = 0.9\nsolvers = ["Value Iteration"]\n'
+        "max_iterations = 5\n[Axes]\nwind = [0, 0.5]",
         encoding="utf-8",
     )
     status, out, _ = command("sweep", "c.toml", "--out", "o")

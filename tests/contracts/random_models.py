@@ -33,7 +33,7 @@ PALETTES = [
 
 @st.composite
 def models(draw, dtype):
-    """Lists and a gamma: masks, terminals, `done`, ties, free cycles, rare moves and mixed scales."""
+    """Lists and a gamma: masks, terminals, `done`, ties, free cycles, rare moves, mixed scales."""
     size = draw(st.integers(1, S))
     reward = st.sampled_from(draw(st.sampled_from(PALETTES)))
     if draw(st.integers(0, 3)) == 0:
@@ -79,7 +79,8 @@ def main(count):
 
         for_models(dtype, count // 2, check)
         print(
-            f"{dtype.__name__}: {statuses.total() // len(SOLVERS)} models, {len(violations)} violations"
+            f"{dtype.__name__}: {statuses.total() // len(SOLVERS)} models, "
+            f"{len(violations)} violations"
         )
         print(f"  median bound / error: {statistics.median(ratios):.3g}")
         for name in SOLVERS:

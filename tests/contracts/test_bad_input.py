@@ -160,7 +160,8 @@ def test_importing_changes_no_setting_and_loads_no_heavy_library():
     script = (
         "import sys, jax; before = dict(jax.config.values); old = set(sys.modules); import jaxdp;"
         "assert before.items() <= jax.config.values.items();"
-        "heavy = {'matplotlib', 'duckdb', 'pandas', 'typer', 'rich', 'tqdm', 'pydantic', 'gymnasium'};"
+        "heavy = "
+        "{'matplotlib', 'duckdb', 'pandas', 'typer', 'rich', 'tqdm', 'pydantic', 'gymnasium'};"
         "assert not heavy & set(sys.modules) - old, heavy & set(sys.modules);"
         "assert jaxdp.envs.gridworld().start.dtype == 'float32'"
     )

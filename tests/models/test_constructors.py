@@ -59,7 +59,7 @@ def test_scipy_matrices(layout):
     chex.assert_trees_all_close(
         (found[0], found[1][~TERMINAL]), (transitions, rewards[~TERMINAL]), atol=1e-15
     )
-    with pytest.raises(ValueError, match="matrices at state 11, action .* sum to 0"):
+    with pytest.raises(ValueError, match=r"matrices at state 11, action .* sum to 0"):
         jaxdp.from_scipy(matrices, rewards)
 
 
@@ -94,7 +94,7 @@ def test_a_functions_faults_are_found_and_impossible_events_ignored(tabulate):
         ValueError, match=r"next_state \[0 3\] at state 2 = \[0 2\], action 0, event 1"
     ):
         make(0.5, 1)
-    with pytest.raises(ValueError, match="not negative, found -0.5 at state 0"):
+    with pytest.raises(ValueError, match=r"not negative, found -0\.5 at state 0"):
         make(1.5, 0)
     assert jax.vmap(make)(np.array([0.5, 0.5, 1.5]), np.array([0, 1, 0])).valid.tolist() == [
         True,

@@ -31,7 +31,7 @@ def test_an_empty_axis_gives_empty_results():
 
 
 def test_it_traces_once_and_a_second_call_compiles_nothing(compilations):
-    once = chex.assert_max_traces(lambda x, y, z: simple(x, y, z), n=1)
+    once = chex.assert_max_traces(simple, n=1)
     jaxdp.sweep(once, AXES)
     compilations.clear()
     np.testing.assert_allclose(
@@ -55,7 +55,7 @@ def test_under_jit_and_grad():
 def test_keys_can_be_an_axis():
     keys = jax.random.split(jax.random.key(0), 5)
     np.testing.assert_array_equal(
-        jaxdp.sweep(lambda key: jax.random.uniform(key), {"key": keys}),
+        jaxdp.sweep(jax.random.uniform, {"key": keys}),
         jax.vmap(jax.random.uniform)(keys),
     )
 

@@ -33,8 +33,8 @@ class Analysis(NamedTuple):
 def analyse(mdp: MDP, gamma: Array, active: Array, *, may_gain: bool, may_cycle: bool) -> Analysis:
     """Find where episodes can end, and what can go on forever. Just below gamma 1, all do end.
 
-    `may_gain` and `may_cycle` are false where it is known, while tracing, that no reward is positive,
-    or none can be repeated forever. The code for those cases is then not compiled.
+    `may_gain` and `may_cycle` are false where it is known, while tracing, that no reward is
+    positive, or none can be repeated forever. The code for those cases is then not compiled.
     """
     undiscounted = gamma == 1
     free = free_actions(mdp, active)

@@ -16,7 +16,8 @@ def error_bound(
 ) -> Array:
     """Bound `max|V* - value|`, given a policy that ends and about how many steps that takes."""
     advantages, rounding = bellman.advantages(value), bellman.rounding(value)
-    # An episode ends only once, so the rounding of a large last reward need not count at every step.
+    # An episode ends only once, so the rounding of a large last reward need not count at every
+    # step.
     mdp = bellman.mdp
     once = 4 * mdp.relative_error * norm(value)
     exits = bellman.leak + bellman.gamma * mdp.expect(mdp.terminal.astype(mdp.dtype))
@@ -42,7 +43,7 @@ def _longest_episode(bellman: Bellman, policy: Array, steps: Array) -> Array:
 
 
 def _ceiling(bellman: Bellman, value: Array, steps: Array, excess: Array, active: Array) -> Array:
-    """Some U just above `value` with `T U <= U`, which no policy can beat; `inf` if none is found."""
+    """Some U just above `value` with `T U <= U`, which no policy can beat; else `inf`."""
     mdp = bellman.mdp
     slack = excess + 2 * roundoff(value) * norm(value)
     width = 4 * slack * peak(steps)
