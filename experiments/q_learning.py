@@ -86,8 +86,10 @@ def show(config: Config, results: Results, out: Path) -> None:
 
     def draw(which: int, label: str, scale: str, ax: Axes) -> None:
         for name, curves in results.items():
-            ax.plot(np.arange(1, config.rounds + 1) * config.steps, curves[which], label=name)
-        ax.set(xlabel="steps", ylabel=label, yscale=scale)
+            ax.plot(
+                np.arange(1, config.rounds + 1) * config.steps / 1000, curves[which], label=name
+            )
+        ax.set(xlabel="thousands of steps", ylabel=label, yscale=scale)
         ax.legend()
 
     panels = {

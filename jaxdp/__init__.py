@@ -12,9 +12,10 @@ from jaxdp.models.base import MDP
 from jaxdp.models.dense import dense_mdp, to_dense
 from jaxdp.models.function import function_mdp
 from jaxdp.models.gymnasium import from_gymnasium
+from jaxdp.models.scipy import from_scipy
 from jaxdp.models.sharded import shard
 from jaxdp.models.sparse import sparse_mdp
-from jaxdp.models.transitions import from_scipy, from_transitions
+from jaxdp.models.transitions import from_transitions
 from jaxdp.report import solver_report
 from jaxdp.sampling import sample_step, sample_trajectory
 from jaxdp.solvers.automatic import choose_method, solve

@@ -36,7 +36,9 @@ def grid(
     limits: tuple[float, float] | None = None,
     colorbar: bool = True,
 ) -> Axes:
-    """A gridworld's values, with an arrow for each action taken. Walls are grey, terminals ringed.
+    """A gridworld's values, with an arrow for each action taken.
+
+    Walls are grey. A terminal cell is ringed, and shows the reward for entering it.
 
     Args:
         mdp: a gridworld.
@@ -56,17 +58,14 @@ def grid(
             policy = optimal_actions(mdp, solution, gamma) if is_hard else solution.policy
         solution = solution.value
     value, walls = np.asarray(solution, float).reshape(shape), np.asarray(mdp.walls).reshape(shape)
-    colours = plt.get_cmap("YlGnBu_r").with_extremes(bad="#f4c7c3")
+    terminal = np.asarray(mdp.terminal).reshape(shape)
+    is_live = ~terminal & np.isfinite(value)
     low, high = limits or (None, None)
-    image = ax.imshow(
-        np.ma.masked_where(walls | ~np.isfinite(value), value), cmap=colours, vmin=low, vmax=high
-    )
+    image = ax.imshow(np.ma.masked_where(~is_live, value), cmap="YlGnBu_r", vmin=low, vmax=high)
     ax.imshow(np.ma.masked_where(~walls, walls * 0.6), cmap="Greys", vmin=0, vmax=1)
     if colorbar:
         ax.figure.colorbar(image, ax=ax, label="value", shrink=0.85)
-    is_dark = np.isfinite(value) & (np.asarray(image.norm(value)) < 0.5)
-    ink = np.where(is_dark, "white", "black")
-    terminal = np.asarray(mdp.terminal).reshape(shape)
+    ink = np.where(is_live & (np.asarray(image.norm(value)) < 0.42), "white", "black")
     for row, col in np.argwhere(terminal & ~walls):
         ax.add_patch(
             Rectangle(
@@ -74,23 +73,15 @@ def grid(
             )
         )
     has_numbers = max(shape) <= 8
-    if has_numbers:
-        for row, col in np.argwhere(~walls):
-            text = f"{value[row, col]:.3g}"
-            ax.text(
-                col,
-                row,
-                text,
-                ha="center",
-                va="center",
-                color=ink[row, col],
-                fontsize=9 if max(shape) <= 5 else 7,
-            )
+    paid, size = np.asarray(mdp.cell_rewards).reshape(shape), 9 if max(shape) <= 4 else 7
+    for row, col in np.argwhere(~walls & has_numbers):
+        text = f"end\n{paid[row, col]:+.3g}" if terminal[row, col] else f"{value[row, col] + 0:.3g}"
+        ax.text(col, row, text, ha="center", va="center", color=ink[row, col], fontsize=size)
     if policy is not None and max(shape) <= 64:
         _arrows(
             ax,
             np.asarray(policy),
-            ~terminal & np.isfinite(value),
+            is_live,
             ink,
             inset=0.24 if has_numbers else 0.0,
         )

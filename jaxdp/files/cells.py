@@ -34,6 +34,7 @@ class Cells:
                 null_padding=True,
                 comment="",
                 quotechar='"',
+                escapechar='"',
                 parallel=False,
             )
             top = source.limit(64).fetchall()

@@ -1,5 +1,7 @@
 """A model from a table with one row for each transition."""
 
+import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -30,17 +32,23 @@ def read_table(path: Path, max_states: int) -> Labelled:
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
         raise ValueError("it is a spreadsheet; export it as CSV")
     try:
-        with duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            duckdb.connect(
+                config={"autoinstall_known_extensions": False, "temp_directory": folder}
+            ) as database,
+        ):
             database.execute("SET enable_progress_bar = false")
+            if path.suffix.lower() != ".parquet":  # DuckDB takes only one kind of line ending.
+                text, path = path.read_text(encoding="utf-8-sig"), Path(folder, "table.csv")
+                path.write_text(text, encoding="utf-8", newline="\n")
+                del text
             return _model(Cells(database, path, _COLUMNS, required=5), max_states)
+    except UnicodeDecodeError:
+        raise ValueError("it is not UTF-8 text; save it as CSV UTF-8") from None
     except duckdb.Error as error:
-        reason = " ".join(str(error).split("Possible")[0].split("The search space")[0].split())[
-            :300
-        ]
-        raise ValueError(
-            "it cannot be read as a table; a CSV file must be UTF-8, with one kind of line "
-            f"ending ({reason})"
-        ) from None
+        reason = " ".join(re.split("Possible|The search space", str(error))[0].split())
+        raise ValueError(f"it cannot be read as a table ({reason[:300]})") from None
 
 
 def _model(cells: Cells, max_states: int) -> Labelled:
@@ -82,11 +90,14 @@ def _check_spelling(states: list[Any], state: np.ndarray) -> None:
     has_rows = np.bincount(state, minlength=len(states)) > 0
     if not isinstance(states[0], str) or has_rows.all():
         return
-    known = {states[s].casefold(): states[s] for s in np.flatnonzero(has_rows)}
+
+    def seen(label: str) -> str:
+        return "".join(filter(str.isprintable, label)).casefold()
+
+    known = {seen(states[s]): states[s] for s in np.flatnonzero(has_rows)}
     for s in np.flatnonzero(~has_rows):
-        if twin := known.get(states[s].casefold()):
+        if twin := known.get(seen(states[s])):
             raise ValueError(
-                f"next_state {states[s]!r} has no rows of its own, and differs from state "
-                f"{twin!r} only in "
-                "letter case; spell both one way, or give it another name"
+                f"next_state {states[s]!r} has no rows of its own, and differs from state {twin!r} "
+                "only in letter case or invisible characters; spell both one way"
             )

@@ -32,6 +32,7 @@ def load(tmp_path):
     [
         CLEAN,
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r\n", 2),
         CLEAN.replace(",", "\t"),
         CLEAN.replace(",", ";").replace(".", ","),
         "sep=;\n" + CLEAN.replace(",", ";"),

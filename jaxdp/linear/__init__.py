@@ -1,0 +1,6 @@
+"""Solving `x = b + gamma P x`, the linear system behind evaluation, occupancies and gradients."""
+
+from jaxdp.linear.solver import solve, transposed
+from jaxdp.linear.system import System
+
+__all__ = ["System", "solve", "transposed"]
