@@ -1,10 +1,14 @@
 """Every test runs strict: float64 on, no silent broadcasting, and (see pyproject) no warnings."""
 
+import gc
 import importlib.metadata
 import os
 
 # The tests' models are tiny, so compiling is nearly all of their time. These flags make it quicker.
-_FLAGS = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+_FLAGS = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=1000000"
+)
 if importlib.metadata.version("jaxlib").startswith("0.10."):
     _FLAGS += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", _FLAGS)
@@ -19,6 +23,7 @@ import jaxdp  # noqa: E402
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+gc.set_threshold(50_000, 20, 100)  # Tracing makes many objects, and little garbage.
 
 
 @pytest.fixture(autouse=True)

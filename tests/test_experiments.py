@@ -61,6 +61,7 @@ def test_always_left_on_the_slippery_walk(run):
     )
 
 
+@pytest.mark.exhaustive
 def test_posterior_sampling_learns_where_greed_does_not(run):
     regrets = run("posterior_sampling", episodes=150, seeds=8)
     late = {name: regret[:, -30:].mean() for name, regret in regrets.items()}
@@ -70,11 +71,13 @@ def test_posterior_sampling_learns_where_greed_does_not(run):
     )
 
 
+@pytest.mark.exhaustive
 def test_inverse_rl_recovers_the_rewards(run):
     true, learned, _ = run("inverse_rl", demonstrations=1000, updates=120)
     assert np.corrcoef(true.ravel(), learned.ravel())[0, 1] > 0.95
 
 
+@pytest.mark.exhaustive
 def test_the_baseline_exposes_the_planted_bug(run):
     (right, _), (wrong, _) = run("q_learning", rounds=20).values()
     assert right[-1] < min(right[0], wrong[-1]) / 4

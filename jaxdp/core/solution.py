@@ -33,7 +33,7 @@ _MESSAGES = {
         "which does not slow down as gamma nears 1."
     ),
     Status.PRECISION_LIMIT: (
-        "Rounding keeps the error bound above the tolerance. Use float64 "
+        "Rounding, or a nearly singular chain, keeps the bound above the tolerance. Use float64 "
         "(jax.config.update('jax_enable_x64', True)), a larger tol or a smaller gamma."
     ),
     Status.UNBOUNDED: (

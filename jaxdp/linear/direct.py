@@ -25,10 +25,8 @@ def _inverse(matrix: Array) -> Array:
     return lax.fori_loop(0, len(matrix), eliminate, matrix)
 
 
-def refine_directly(
-    matrix: Array, apply: Operator, size: Operator, b: Array
-) -> tuple[Array, Array, Array]:
-    """The solution, the size of its residual, and the passes that refining it took."""
+def refine_directly(matrix: Array, apply: Operator, b: Array) -> tuple[Array, Array]:
+    """The solution, and the passes that refining it took."""
     inverse = _inverse(matrix)
 
     def refine(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -38,5 +36,4 @@ def refine_directly(
         return x, b - apply(x)
 
     rounds = 3 if is_single(b) else 2
-    x, residual = lax.fori_loop(0, rounds, refine, (jnp.zeros_like(b), b))
-    return x, size(residual), jnp.int32(rounds)
+    return lax.fori_loop(0, rounds, refine, (jnp.zeros_like(b), b))[0], jnp.int32(rounds)

@@ -43,8 +43,12 @@ class System(NamedTuple):
         leaving = self.chain.drift(numbers, lambda step: (step != 0).astype(step.dtype))[0]
         return self.leak + self.discount * leaving
 
-    def matrix(self) -> Array:
-        """`I - discount * P`, with its diagonal summed in the same way."""
+    def matrix(self, *, at_once: bool) -> Array:
+        """`I - discount * P`, with its diagonal summed in the same way.
+
+        Columns are computed all at once, or one by one to save memory.
+        """
         identity = jnp.eye(self.chain.num_states, dtype=self.chain.dtype)
-        moves = jax.vmap(self.carry, out_axes=1)(identity) * (1 - identity)
+        columns = jax.vmap(self.carry)(identity) if at_once else jax.lax.map(self.carry, identity)
+        moves = columns.T * (1 - identity)
         return jnp.diag(self.leak + moves.sum(1)) - moves

@@ -48,8 +48,8 @@ class FunctionMDP(Table):
             jnp.arange(self.num_actions, dtype=jnp.int32), (len(numbers), self.num_actions)
         )
         actions = every if self.actions is None else self.actions[:, numbers].T
-        chances, successors, _ = self.rule.rows(self.params, numbers, actions)
         used = (self.rewards[:, numbers] > -jnp.inf).T & ~self.terminal[numbers][:, None]
+        chances, successors, _ = self.rule.rows(self.params, numbers, actions, used)
         chances = jnp.where(used[..., None], chances.astype(self.dtype), 0)
         mass = chances.sum(-1, keepdims=True)
         return jnp.maximum(successors, 0), chances / jnp.where(mass > 0, mass, 1)
@@ -99,7 +99,6 @@ def _raw(rule: Rule, params: Any, numbers: Array, dtype: np.dtype) -> tuple[Arra
     actions = jnp.broadcast_to(
         jnp.arange(rule.num_actions, dtype=jnp.int32), (len(numbers), rule.num_actions)
     )
-    chances, successors, rewards = rule.rows(params, numbers, actions)
     states = jax.vmap(rule.state)(numbers)
     terminal, mask = jnp.zeros(len(numbers), bool), jnp.ones(actions.shape, bool)
     if rule.terminal is not None:
@@ -110,6 +109,7 @@ def _raw(rule: Rule, params: Any, numbers: Array, dtype: np.dtype) -> tuple[Arra
         ).astype(bool)
     if (terminal.shape, mask.shape) != (actions.shape[:1], actions.shape):
         raise ValueError("terminal and feasible must each return one boolean")
+    chances, successors, rewards = rule.rows(params, numbers, actions, mask & ~terminal[:, None])
     # An impossible event may well compute nonsense, such as the logarithm of a negative stock.
     rewards = jnp.where((chances == 0) & ~jnp.isfinite(rewards), 0, rewards)
     return successors, chances.astype(dtype), rewards.astype(dtype), terminal, mask

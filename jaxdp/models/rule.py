@@ -65,8 +65,21 @@ class Rule(NamedTuple):
             )
         return probability, next_state, reward
 
-    def rows(self, params: Any, numbers: Array, actions: Array) -> tuple[Array, Array, Array]:
-        """Probabilities, successors and rewards `[n, A, E]` of states `[n]`, actions `[n, A]`."""
+    def rows(
+        self, params: Any, numbers: Array, actions: Array, used: Array
+    ) -> tuple[Array, Array, Array]:
+        """Probabilities, successors and rewards `[n, A, E]` of states `[n]`, actions `[n, A]`.
+
+        A pair that is not `used` gets the results of one that is. Its own may be NaN, which would
+        reach a gradient even through a mask.
+        """
+        if self.feasible is not None or self.terminal is not None:
+            is_live = used.any(1)
+            row = jnp.where(is_live, jnp.arange(len(numbers)), is_live.argmax())
+            numbers, actions, used = numbers[row], actions[row], used[row]
+            actions = jnp.where(
+                used, actions, jnp.take_along_axis(actions, used.argmax(1)[:, None], 1)
+            )
 
         def one(number: Array, action: Array, event: Array) -> tuple[Array, Array, Array]:
             probability, next_state, reward = self.outcome(params, number, action, event)

@@ -11,7 +11,7 @@ from jaxdp.bellman.episodes import graph
 from jaxdp.bellman.operator import Bellman
 from jaxdp.core.checks import Input
 from jaxdp.core.lanes import repeat, when
-from jaxdp.core.reductions import first_best, norm, one_hot, peaks, pick, roundoff, top
+from jaxdp.core.reductions import first_best, norm, one_hot, peak, peaks, pick, roundoff, top
 from jaxdp.core.solution import Solution, Status
 from jaxdp.models.base import MDP
 from jaxdp.solvers.arguments import check_model, check_stop, report
@@ -32,7 +32,8 @@ def average_reward(mdp: MDP, *, tol: Input = None, max_iterations: Input = None)
 
     Args:
         mdp: the model. After an end, reward is 0 forever.
-        tol: the most that the gain may be off. The default is as for the discounted solvers.
+        tol: the most that the gain may be off. The default is as for the discounted solvers, with the
+            gain in place of the values.
         max_iterations: a limit on the sweeps; by default a million.
 
     Returns:
@@ -64,7 +65,9 @@ def _solve(mdp: MDP, stop: Stop, valid: Array) -> Solution:
     one = jnp.ones((), mdp.dtype)
     frozen, stop = Bellman(lax.stop_gradient(mdp), one, valid), lax.stop_gradient(stop)
     end = _search(frozen, stop)
-    policy = frozen.choose(end.value, 16 * roundoff(one) * _scale(end))
+    policy = frozen.choose(
+        end.value, 16 * roundoff(one) * (norm(end.value) + _scale(frozen.mdp, end))
+    )
     gains, bias = _evaluate(
         Bellman(mdp, one, valid).system(policy), end.sweeps, valid & ~end.unequal
     )
@@ -74,7 +77,7 @@ def _solve(mdp: MDP, stop: Stop, valid: Array) -> Solution:
     inside = jnp.where(is_found, jnp.clip(gain, end.low, end.high), (end.low + end.high) / 2)
     gain = jnp.where(is_found, gain + lax.stop_gradient(inside - gain), inside)
     bound = lax.stop_gradient(jnp.maximum(end.high - gain, gain - end.low))
-    acceptable = frozen.bounds().acceptable(stop.tol, _scale(end))
+    acceptable = frozen.bounds().acceptable(stop.tol, _scale(frozen.mdp, end))
     converged = end.reached | (end.stalled & (bound <= acceptable) & (bound < jnp.inf))
     failure = jnp.where(end.stalled, Status.PRECISION_LIMIT, Status.MAX_ITERATIONS)
     solution = Solution(
@@ -91,8 +94,11 @@ def _solve(mdp: MDP, stop: Stop, valid: Array) -> Solution:
     return fail(fail(solution, end.unequal, Status.UNEQUAL_GAINS), ~valid, Status.INVALID_INPUT)
 
 
-def _scale(state: _Search) -> Array:
-    return jnp.maximum(norm(state.value), jnp.maximum(-state.low, state.high))
+def _scale(mdp: MDP, state: _Search) -> Array:
+    """The size of the gain, or near 0, of the smallest reward. A huge one-off reward has no say."""
+    best = abs(top(mdp.rewards))
+    smallest = jnp.minimum(-peak(jnp.where(best > 0, -best, -jnp.inf)), 1)
+    return jnp.maximum(smallest, jnp.maximum(state.low, -state.high))
 
 
 def _search(bellman: Bellman, stop: Stop) -> _Search:
@@ -117,7 +123,7 @@ def _search(bellman: Bellman, stop: Stop) -> _Search:
         no_better = (high - low >= old.high - old.low) & (high - low <= 4 * noise)
         is_due = (n & (n + 1) == 0) & (high - low > 4 * noise)
         return new._replace(
-            reached=high - low <= bounds.target(stop.tol, _scale(new)),
+            reached=high - low <= bounds.target(stop.tol, _scale(mdp, new)),
             stalled=no_better | ~(high - low < jnp.inf),
             unequal=when(
                 is_due, lambda: _splits(mdp, policy, below, above, low, high, is_due), old.unequal

@@ -91,6 +91,7 @@ def cluster(start, *arguments):
     ]
 
 
+@pytest.mark.exhaustive
 def test_a_killed_sweep_continues_and_ignores_a_torn_checkpoint(start):
     victim = start("sweep", "c.toml", "--out", "killed", program=("-c", HANG_AFTER_A_CHECKPOINT))
     checkpoints = start.folder / "killed" / "results.checkpoints"
@@ -105,6 +106,7 @@ def test_a_killed_sweep_continues_and_ignores_a_torn_checkpoint(start):
     check_results(start.folder / "killed")
 
 
+@pytest.mark.exhaustive
 def test_two_processes_share_a_sweep_and_one_reports(start):
     leader, follower = cluster(start, "sweep", "c.toml", "--out", "shared")
     assert "in 2 processes" in leader

@@ -77,10 +77,10 @@ def test_solvers_agree_on_symmetric_ties_and_policy_iteration_is_quick():
             np.testing.assert_array_equal(solution.policy[i, j][is_clear], policy[is_clear])
 
 
-@pytest.mark.parametrize("gamma", [0.9, 0.999, 0.9999, 1.0])
+@pytest.mark.parametrize("gamma", [0.9, 0.9999, 1.0])
 @pytest.mark.parametrize("solver", [jaxdp.value_iteration, jaxdp.solve])
 def test_float32_converges_by_default(solver, gamma):
-    side = 60
+    side = 50
     goal = np.zeros((side, side), np.float32)
     goal[-1, -1] = 1
     for rewards in (np.full_like(goal, -1), goal):

@@ -71,7 +71,7 @@ def test_temperature_and_the_soft_policy(kind):
     )
 
 
-@pytest.mark.parametrize("temperature", [None, 0.5])
+@pytest.mark.parametrize("temperature", [pytest.param(None, marks=pytest.mark.exhaustive), 0.5])
 def test_second_derivatives_in_both_modes(temperature):
     @jax.jit
     def f(slip, gamma):
@@ -174,9 +174,22 @@ def test_memory_does_not_grow_with_the_iterations():
     def memory(tol):
         def f(slip):
             return jaxdp.value_iteration(
-                jaxdp.envs.gridworld(20, 20, slip=slip), 0.99, tol=tol
+                jaxdp.envs.gridworld(40, 40, slip=slip), 0.99, tol=tol
             ).value[0]
 
         return jax.jit(jax.grad(f)).lower(0.1).compile().memory_analysis().temp_size_in_bytes
 
-    assert memory(1e-10) < 100 * 8 * 400
+    assert memory(1e-10) < 100 * 8 * 1600
+
+
+def test_an_infeasible_action_may_compute_nan():
+    def step(k, stock, eat, _):
+        return 1.0, stock - eat, jnp.sqrt(k * (stock - eat + 0.5))
+
+    def value(k):
+        sizes = {"states": 3, "num_actions": 2, "num_events": 1}
+        mdp = jaxdp.function_mdp(step, k, **sizes, feasible=lambda _, stock, eat: eat <= stock)
+        return jaxdp.solve(mdp, 0.9).value[2]
+
+    # Never eating is best, and is worth 10 sqrt(2.5 k).
+    assert jax.jit(jax.grad(value))(2.0) == pytest.approx(5 * (2.5 / 2) ** 0.5)

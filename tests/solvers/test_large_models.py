@@ -75,3 +75,13 @@ def test_evaluation_builds_no_matrix():
         + 0.9 * (np.asarray(mdp.probabilities) * value[np.asarray(mdp.successors)]).sum(0)[0]
     )
     np.testing.assert_allclose(value, backed_up, atol=1e-9)
+
+
+def test_a_tie_that_stalls_does_not_keep_solve_from_improving_upstream():
+    transitions, rewards = np.zeros((65, 2, 65)), np.zeros((65, 2))
+    transitions[0, :, 0] = 1
+    transitions[1, :, :3] = [0, 0.5, 0.5], [0.5, 0.5, 0]
+    transitions[2, :, :3] = [0.001, 0, 0.999], [0, 0.001, 0.999]
+    rewards[1:3] = -2, -1
+    solution = jaxdp.solve(jaxdp.dense_mdp(transitions, rewards, terminal=np.arange(65) > 2), 1.0)
+    np.testing.assert_allclose(solution.value[:3], [0, -2, -1002], atol=1e-6, rtol=0)

@@ -94,3 +94,9 @@ def test_unequal_gains_are_never_reported_as_one(states):
         solution = jaxdp.average_reward(harness.build(small(*states)))
     assert solution.status == Status.UNEQUAL_GAINS
     assert np.isnan(solution.gain)
+
+
+def test_a_huge_one_off_penalty_does_not_excuse_a_loose_gain():
+    mdp = jaxdp.dense_mdp(np.float32(np.eye(3)[[0, 1, 0], None]), [1.0, 2.0, -1e6])
+    with pytest.warns(ConvergenceWarning):
+        assert not jaxdp.average_reward(mdp).converged

@@ -21,8 +21,8 @@ def main():
     alone = jaxdp.sweep(solved, axes, chunk_size=3, devices=jax.devices()[:1])
     for a, b in zip(spread, alone, strict=True):
         np.testing.assert_array_equal(a, b)
-    owners = jaxdp.sweep(lambda x: x + 1, {"x": [1, 2]})
-    assert owners.tolist() == [2, 3]
+    fewer_than_devices = jaxdp.sweep(lambda x: x + 1, {"x": [1, 2]})
+    assert fewer_than_devices.tolist() == [2, 3]
 
     for kind, solver in (("ragged", jaxdp.policy_iteration), ("function", jaxdp.value_iteration)):
         expected, _ = reference.policy_iteration(*arrays(kind), 0.9)

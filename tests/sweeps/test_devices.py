@@ -4,7 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.exhaustive
 def test_sweeps_and_sharded_models_on_four_devices():
     command = [sys.executable, "-m", "tests.sweeps.on_four_devices"]
     done = subprocess.run(

@@ -91,9 +91,11 @@ class EpisodicBellman(Bellman):
         self, policy: Array, guess: Array, enough: Array, active: Array
     ) -> tuple[Array, Array]:
         """Stays below V* if the guess does: a value that overshoots would stick in a free cycle."""
-        solved = linear.solve(
-            self.system(self.repair(policy, self.rules.safe)), guess, active=active
-        )
+        # A greedy policy stalls only on ties, so other tied actions can mend it at no loss.
+        advantages = self.advantages(guess)
+        tied = advantages >= (top(advantages) - 16 * roundoff(guess) * norm(guess))[None]
+        policy = self.repair(policy, self._progressing(tied, active))
+        solved = linear.solve(self.system(policy), guess, active=active)
         is_rising = (self.gamma == 1) | self.rules.sticky
         value = self.pin(jnp.where(is_rising, jnp.maximum(solved.x, guess), solved.x))
         return jnp.where(solved.ok, value, guess), solved.sweeps
@@ -167,16 +169,19 @@ class EpisodicBellman(Bellman):
     def pin(self, value: Array) -> Array:
         return jnp.where(self.mdp.terminal | self.rules.doomed, 0, value)
 
+    def _progressing(self, tied: Array, active: Array) -> Array:
+        """A policy that ends, made of tied actions wherever that is possible."""
+        reach = graph.attract(self.mdp, tied[:-1], self.mdp.ending, tied[-1], active)
+        stuck = jnp.where(self.gamma == 1, self.rules.safe, first(tied))
+        return jnp.where(tied[-1], self.stop, jnp.where(reach.states, reach.action, stuck))
+
     def quickest(self, tied: Array) -> tuple[Array, Array]:
         """Among the tied actions, the policy that ends soonest, and its expected steps.
 
         A tie that stalls is not optimal: staking nothing ties with the best bet, and never wins.
         This is policy iteration on the number of steps.
         """
-        mdp, rules = self.mdp, self.rules
-        reach = graph.attract(mdp, tied[:-1], mdp.ending, tied[-1], self.active)
-        stuck = jnp.where(self.gamma == 1, rules.safe, first(tied))
-        policy = jnp.where(tied[-1], self.stop, jnp.where(reach.states, reach.action, stuck))
+        mdp, policy = self.mdp, self._progressing(tied, self.active)
 
         def shorten(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             policy, steps, live = state
