@@ -25,22 +25,13 @@ def _entry(name: str, thing: Any) -> str:
     if inspect.isfunction(thing):
         signature = inspect.signature(thing)
         bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
-        lines += [
-            f"`{name}{signature.replace(parameters=bare, return_annotation=signature.empty)}`",
-            "",
-        ]
+        call = str(signature.replace(parameters=bare, return_annotation=signature.empty))
+        lines += ["`" + name + re.sub(r"<function (\w+) at \w+>", r"\1", call) + "`", ""]
     text = inspect.cleandoc(thing.__doc__).split(">>>")[0].strip()
+    text = re.sub(r"(?m)^Returns:\n((?: {4}.*\n?)+)", lambda m: " ".join(m[0].split()), text)
     text = re.sub(r"\n {8}", " ", text)
-    text = re.sub(r"^ {4}([*\w]+): ", r"- `\1`: ", text, flags=re.MULTILINE)
-    text = re.sub(r"^(Args|Attributes):\n", "", text, flags=re.MULTILINE)
-    lines.append(
-        re.sub(
-            r"^Returns:\n((?: {4}.*\n?)+)",
-            lambda m: "Returns: " + " ".join(m[1].split()),
-            text,
-            flags=re.MULTILINE,
-        )
-    )
+    text = re.sub(r"(?m)^ {4}([*\w]+): ", r"- `\1`: ", text)
+    lines.append(re.sub(r"(?m)^(Args|Attributes):\n", "", text))
     if isinstance(thing, enum.EnumMeta):
         lines += [
             "",

@@ -44,10 +44,9 @@ def show(config: Config, errors: dict[int, np.ndarray], out: Path) -> None:
         ["k", "outer steps", "total sweeps"], [[k, len(e), k * len(e)] for k, e in errors.items()]
     )
     say(
-        "\nOuter steps fall as k grows, down to the number that policy iteration needs. "
-        "Past that, more"
-        "\nsweeps only evaluate a policy that is about to be replaced. A middling k wins where an"
-        "\nimprovement, over all actions, costs much more than a sweep over one."
+        "\nOuter steps fall as k grows, down to the number that policy iteration needs.\n"
+        "Past that, more sweeps only evaluate a policy that is about to be replaced.\n"
+        "A middling k wins where an improvement, over all actions, costs much more than a sweep."
     )
 
     def draw(by_sweeps: bool, ax: Axes) -> None:

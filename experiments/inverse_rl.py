@@ -79,10 +79,8 @@ def run(config: Config) -> Results:
 def show(config: Config, results: Results, out: Path) -> None:
     """The true and the recovered rewards, and the loss."""
     true, learned, losses = results
-    say(
-        "Correlation of true and recovered rewards: "
-        f"{np.corrcoef(true.ravel(), learned.ravel())[0, 1]:.4f}"
-    )
+    correlation = np.corrcoef(true.ravel(), learned.ravel())[0, 1]
+    say(f"Correlation of true and recovered rewards: {correlation:.4f}")
     say(f"Largest error of a reward: {np.abs(true - learned).max():.3f}")
     draw = functools.partial(
         plot.grid, world(config, true), limits=(true.min(), true.max()), colorbar=False

@@ -39,12 +39,10 @@ def regrets(config: Config, river: jaxdp.MDP, best: Array, explores: Array, key:
         moves_key, rewards_key, act_key = jax.random.split(key, 3)
         # Dirichlet transitions, and normal rewards with a standard normal prior.
         visits, pseudo = counts.sum(-1) + 1, counts + 1 / river.num_states
-        moves = jnp.where(
-            explores, jax.random.dirichlet(moves_key, pseudo), pseudo / visits[..., None]
-        )
-        rewards = earned / visits + explores * jax.random.normal(rewards_key, shape) / jnp.sqrt(
-            visits
-        )
+        drawn = jax.random.dirichlet(moves_key, pseudo)
+        noise = jax.random.normal(rewards_key, shape)
+        moves = jnp.where(explores, drawn, pseudo / visits[..., None])
+        rewards = earned / visits + explores * noise / jnp.sqrt(visits)
         policy = jaxdp.solve(jaxdp.dense_mdp(moves, rewards), config.gamma).policy
 
         path = jaxdp.sample_trajectory(river, policy, act_key, config.steps)
@@ -62,10 +60,8 @@ def run(config: Config) -> dict[str, np.ndarray]:
         config.length, bank_reward=0.005, source_reward=1.0, forward=0.35, back=0.05
     )
     agent = functools.partial(regrets, config, river, jaxdp.solve(river, config.gamma).value[0])
-    agents, keys = (
-        jax.jit(jax.vmap(agent, (None, 0))),
-        jax.random.split(jax.random.key(0), config.seeds),
-    )
+    agents = jax.jit(jax.vmap(agent, (None, 0)))
+    keys = jax.random.split(jax.random.key(0), config.seeds)
     return {
         "posterior sampling": np.asarray(agents(True, keys)),
         "greedy": np.asarray(agents(False, keys)),

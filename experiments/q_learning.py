@@ -43,20 +43,16 @@ def learn(config: Config, mdp: jaxdp.MDP, has_bug: Array) -> Array:
         target = seen.reward + config.gamma * jnp.where(seen.done & ~has_bug, 0, q[following].max())
         visits = visits.at[state, action].add(1)
         rate = visits[state, action] ** -0.7
-        return (
-            q.at[state, action].add(rate * (target - q[state, action])),
-            visits,
-            following,
-        ), None
+        q = q.at[state, action].add(rate * (target - q[state, action]))
+        return (q, visits, following), None
 
     def one_round(carry: Carry, key: Array) -> tuple[Carry, Array]:
         carry, _ = lax.scan(step, carry, jax.random.split(key, config.steps))
         return carry, carry[0]
 
     zeros = jnp.zeros((mdp.num_states, mdp.num_actions))
-    return lax.scan(
-        one_round, (zeros, zeros, begin), jax.random.split(jax.random.key(0), config.rounds)
-    )[1]
+    keys = jax.random.split(jax.random.key(0), config.rounds)
+    return lax.scan(one_round, (zeros, zeros, begin), keys)[1]
 
 
 Results = dict[str, tuple[np.ndarray, np.ndarray]]
@@ -69,9 +65,8 @@ def run(config: Config) -> Results:
 
     @jax.jit
     def judge(has_bug: Array) -> tuple[Array | None, Array]:
-        found = jax.vmap(lambda q: jaxdp.compare(mdp, exact, config.gamma, q=q))(
-            learn(config, mdp, has_bug)
-        )
+        tables = learn(config, mdp, has_bug)
+        found = jax.vmap(lambda q: jaxdp.compare(mdp, exact, config.gamma, q=q))(tables)
         return found.q_error, found.regret.max(1)
 
     return {"correct": jax.device_get(judge(False)), "with the bug": jax.device_get(judge(True))}
@@ -86,9 +81,8 @@ def show(config: Config, results: Results, out: Path) -> None:
 
     def draw(which: int, label: str, scale: str, ax: Axes) -> None:
         for name, curves in results.items():
-            ax.plot(
-                np.arange(1, config.rounds + 1) * config.steps / 1000, curves[which], label=name
-            )
+            steps = np.arange(1, config.rounds + 1) * config.steps
+            ax.plot(steps / 1000, curves[which], label=name)
         ax.set(xlabel="thousands of steps", ylabel=label, yscale=scale)
         ax.legend()
 

@@ -36,10 +36,8 @@ def table(length: int) -> dict[int, dict[int, list[tuple[float, int, float, bool
 
 def run(config: Config) -> jaxdp.Solution:
     """The evaluation, with every sweep recorded."""
-    walk, always_left = (
-        jaxdp.from_gymnasium(table(config.length)),
-        dict.fromkeys(range(config.length), 0),
-    )
+    walk = jaxdp.from_gymnasium(table(config.length))
+    always_left = dict.fromkeys(range(config.length), 0)
     return jaxdp.evaluate_policy(
         walk, always_left, config.gamma, method="jacobi", tol=config.tol, history=10_000
     )

@@ -29,10 +29,8 @@ def q_values(mdp: MDP, value: Input, gamma: Input) -> Array:
     [-7.0, -6.0, -7.0, -6.0]
     """
     checks = check_model(mdp)
-    value, gamma = (
-        check_values(checks, "value", value, mdp),
-        checks.fraction("gamma", gamma, mdp.dtype),
-    )
+    value = check_values(checks, "value", value, mdp)
+    gamma = checks.fraction("gamma", gamma, mdp.dtype)
     return _q_values(mdp, value, gamma, checks.valid)
 
 
@@ -114,10 +112,8 @@ def occupancy(mdp: MDP, policy: Input, gamma: Input, *, start: Input = None) -> 
     6.0
     """
     checks = check_model(mdp)
-    policy, gamma = (
-        check_policy(checks, "policy", policy, mdp),
-        checks.fraction("gamma", gamma, mdp.dtype),
-    )
+    policy = check_policy(checks, "policy", policy, mdp)
+    gamma = checks.fraction("gamma", gamma, mdp.dtype)
     start = mdp.start if start is None else checks.start(start, mdp.num_states, mdp.dtype)
     return _occupancy(mdp, policy, gamma, start, checks.valid, is_traced(gamma) or bool(gamma == 1))
 
@@ -137,9 +133,8 @@ def _occupancy(
     counts = jnp.where(pinned, 0, visits)[None] * weights
     if episodic:
         entered = graph.may_follow(lax.stop_gradient(system.chain), start > 0, resting.any())
-        counts = jnp.where(
-            (resting & entered)[None] & (weights > 0) & (mdp.rewards != 0), jnp.inf, counts
-        )
+        forever = (resting & entered)[None] & (weights > 0) & (mdp.rewards != 0)
+        counts = jnp.where(forever, jnp.inf, counts)
     return jnp.where(valid, counts, jnp.nan).T
 
 

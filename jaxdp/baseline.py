@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxdp.analysis import optimal_actions, q_values, shortfall
 from jaxdp.core.checks import Input, as_array, check_shape
-from jaxdp.core.reductions import norm
+from jaxdp.core.reductions import norm, one_hot
 from jaxdp.core.solution import Solution
 from jaxdp.models.base import MDP
 from jaxdp.solvers.arguments import check_model, check_values
@@ -62,11 +62,7 @@ def compare(
         table = q_values(mdp, value, gamma) if q is None else q
         policy = jnp.where(table.max(1) == -jnp.inf, solution.policy, table.argmax(1))
     own = evaluate_policy(mdp, policy, gamma)
-    taken = (
-        own.policy > 0
-        if own.policy.ndim == 2
-        else own.policy[:, None] == jnp.arange(mdp.num_actions)[None]
-    )
+    taken = own.policy > 0 if own.policy.ndim == 2 else one_hot(own.policy, mdp.num_actions).T
     mistakes = (taken & ~optimal_actions(mdp, solution, gamma)).any(1) & ~mdp.terminal
     return Comparison(value_error, q_error, shortfall(solution, own), mistakes)
 

@@ -67,33 +67,23 @@ def grid(
         ax.figure.colorbar(image, ax=ax, label="value", shrink=0.85)
     ink = np.where(is_live & (np.asarray(image.norm(value)) < 0.42), "white", "black")
     for row, col in np.argwhere(terminal & ~walls):
-        ax.add_patch(
-            Rectangle(
-                (col - 0.42, row - 0.42), 0.84, 0.84, fill=False, edgecolor="crimson", linewidth=2
-            )
-        )
+        corner = col - 0.42, row - 0.42
+        ax.add_patch(Rectangle(corner, 0.84, 0.84, fill=False, edgecolor="crimson", linewidth=2))
     has_numbers = max(shape) <= 8
     paid, size = np.asarray(mdp.cell_rewards).reshape(shape), 9 if max(shape) <= 4 else 7
     for row, col in np.argwhere(~walls & has_numbers):
         text = f"end\n{paid[row, col]:+.3g}" if terminal[row, col] else f"{value[row, col] + 0:.3g}"
         ax.text(col, row, text, ha="center", va="center", color=ink[row, col], fontsize=size)
     if policy is not None and max(shape) <= 64:
-        _arrows(
-            ax,
-            np.asarray(policy),
-            is_live,
-            ink,
-            inset=0.24 if has_numbers else 0.0,
-        )
+        _arrows(ax, np.asarray(policy), is_live, ink, inset=0.24 if has_numbers else 0.0)
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return ax
 
 
 def _arrows(ax: Axes, policy: np.ndarray, shown: np.ndarray, ink: np.ndarray, inset: float) -> None:
-    weights = (np.eye(4)[policy] if policy.ndim == 1 else policy.astype(float)).reshape(
-        *shown.shape, 4
-    )
+    weights = np.eye(4)[policy] if policy.ndim == 1 else policy.astype(float)
+    weights = weights.reshape(*shown.shape, 4)
     weights = weights / np.maximum(weights.max(-1, keepdims=True), 1e-300)
     row, col, action = np.nonzero((weights > 0.05) & shown[..., None])
     down, right = np.array(MOVES)[action].T
@@ -124,12 +114,10 @@ def convergence(
         curve = np.asarray(solution.history.residual)
         if exact is not None:
             finite = np.isfinite(exact)
-            curve = np.abs(
-                np.asarray(solution.history.value)[:, finite] - np.asarray(exact)[finite]
-            ).max(1)
-        lines += ax.plot(
-            np.arange(1, len(curve) + 1), np.where(curve > 0, curve, np.nan), marker="."
-        )
+            errors = np.asarray(solution.history.value)[:, finite] - np.asarray(exact)[finite]
+            curve = np.abs(errors).max(1)
+        iterations = np.arange(1, len(curve) + 1)
+        lines += ax.plot(iterations, np.where(curve > 0, curve, np.nan), marker=".")
     ax.set(
         xlabel="iteration",
         ylabel="sup-norm change" if exact is None else "sup-norm error",

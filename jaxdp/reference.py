@@ -105,7 +105,6 @@ def gridworld(
             for dr, dc, chance in ways:
                 r, c = row + dr, col + dc
                 is_free = 0 <= r < rows and 0 <= c < cols and not walls[r, c]
-                transitions[
-                    cells[row, col], action, cells[r, c] if is_free else cells[row, col]
-                ] += chance
+                there = cells[r, c] if is_free else cells[row, col]
+                transitions[cells[row, col], action, there] += chance
     return transitions, transitions @ np.where(walls, 0, rewards).ravel()

@@ -48,10 +48,8 @@ class Report:
         """The report as Markdown."""
         parts = ["# Solver report"]
         for number, (title, paragraphs) in enumerate(self.sections, 1):
-            parts += [
-                f"## {number}. {title}",
-                *(re.sub(r"[\\`*_<>\[\]|$&~]", r"\\\g<0>", p) for p in paragraphs),
-            ]
+            escaped = (re.sub(r"[\\`*_<>\[\]|$&~]", r"\\\g<0>", text) for text in paragraphs)
+            parts += [f"## {number}. {title}", *escaped]
         return "\n\n".join(parts) + "\n"
 
 
@@ -97,10 +95,9 @@ def solver_report(
     gamma = float(np.asarray(gamma, model.dtype))
     name = getattr(solver, "func", solver).__name__.replace("_", " ")
     run = _Run(labelled or Labelled.by_number(model), gamma, solution, name, tol)
-    has_learner = any(x is not None for x in (value, q, policy))
-    learner = (
-        compare(model, solution, gamma, value=value, q=q, policy=policy) if has_learner else None
-    )
+    learner = None
+    if any(x is not None for x in (value, q, policy)):
+        learner = compare(model, solution, gamma, value=value, q=q, policy=policy)
     sections = [
         Section("Method", run.method()),
         Section("Start", run.start()),
@@ -136,11 +133,9 @@ class _Run:
 
     def sweeps_to_shrink(self, factor: float) -> int:
         """How many sweeps a contraction by gamma needs to shrink an error by this factor."""
-        return (
-            1
-            if self.gamma == 0 or factor <= 1
-            else math.ceil(math.log(factor) / -math.log(self.gamma))
-        )
+        if self.gamma == 0 or factor <= 1:
+            return 1
+        return math.ceil(math.log(factor) / -math.log(self.gamma))
 
     def method(self) -> list[str]:
         mdp, choice = self.mdp, choose_method(self.mdp)
@@ -154,32 +149,27 @@ class _Run:
                 f"{self.sweeps_to_shrink(10):,} sweeps for each digit."
             )
         costs = (
-            f"One sweep takes about {mdp.work:,} multiply-adds, and a direct policy "
-            "evaluation about "
-            f"|S|^3 / 3 = {mdp.num_states**3 / 3:,.3g}. {pace}"
+            f"One sweep takes about {mdp.work:,} multiply-adds, and a direct policy evaluation "
+            f"about |S|^3 / 3 = {mdp.num_states**3 / 3:,.3g}. {pace}"
         )
         return [chosen, costs]
 
     def start(self) -> list[str]:
         if self.gamma == 1:
             return [
-                "At gamma = 1 the start matters: a policy that never ends has no finite value, "
-                "and a value "
-                "that is too high can stick in a free cycle. So the first policy comes "
-                "from a search "
-                "backwards from the ends. Sweeps start from 0 where that is sound, and "
-                "otherwise from that "
-                "policy's value, which is at most V*."
+                "At gamma = 1 the start matters: a policy that never ends has no finite value, and "
+                "a value that is too high can stick in a free cycle. So the first policy comes "
+                "from a search backwards from the ends. Sweeps start from 0 where that is sound, "
+                "and otherwise from that policy's value, which is at most V*."
             ]
         starts = {"solve": choose_method(self.mdp).start, "policy iteration": GREEDY_START}
         first = starts.get(self.solver, "V = 0")
         distance = _largest(self.value[self.finite])
         return [
             f"The default start is {first}. V = 0 is {distance:.3g} from the answer in the sup "
-            "norm. Every start "
-            "leads to the same answer, since the backup is a contraction. One ten times as "
-            "close (pass "
-            f"init) would save at most about {self.sweeps_to_shrink(10):,} sweeps."
+            "norm. Every start leads to the same answer, since the backup is a contraction. One "
+            "ten times as close (pass init) would save at most about "
+            f"{self.sweeps_to_shrink(10):,} sweeps."
         ]
 
     def stopping(self) -> list[str]:
@@ -190,12 +180,9 @@ class _Run:
         if self.gamma == 1:
             theory = (
                 "Gamma = 1 is outside the contraction guarantee, so no number of sweeps can be "
-                "predicted. The "
-                "bound relies on the episodes instead: the Bellman residual times their "
-                "expected length, "
-                "which is limited by the cost of a step or verified for the greedy policy, "
-                "with a checked "
-                "upper bound on V*."
+                "predicted. The bound relies on the episodes instead: the Bellman residual times "
+                "their expected length, which is limited by the cost of a step or verified for the "
+                "greedy policy, with a checked upper bound on V*."
             )
         else:
             aim = self.tol or 1e-6 * min(1, self.first_change) or 1
@@ -204,11 +191,11 @@ class _Run:
                 f"The contraction predicts at most {predicted:,} sweeps of value iteration "
                 f"from 0 to an error of {aim:.3g}."
             )
-        outcome = (
-            f"Not converged: {status.name}, with error bound {self.bound:.3g}. {status.message}"
-        )
         if solution.converged:
             outcome = f"Converged: the sup-norm error is at most {self.bound:.3g}."
+        else:
+            outcome = f"Not converged: {status.name}, with error bound {self.bound:.3g}. "
+            outcome += status.message
         return [rule, f"{theory} {taken}", outcome]
 
     def verification(self) -> list[str]:
@@ -220,19 +207,21 @@ class _Run:
         gap = _largest(np.asarray(own.value)[finite] - self.value[finite])
         agrees = gap <= 6 * self.bound + float(own.error_bound) < math.inf
         verdict = "as the bounds allow" if agrees else "which the bounds do NOT confirm"
-        doomed = f" States worth -inf, which the bound leaves out: {(~finite).sum():,}." * (
-            not finite.all()
+        name = "V*" if self.solution.converged else "V"
+        answer = (
+            f"{name} at the start is {start_value(mdp, self.value):.10g}, "
+            f"with error bound {self.bound:.3g}."
         )
+        if not finite.all():
+            answer += f" States worth -inf, which the bound leaves out: {(~finite).sum():,}."
+        change = _largest(best[finite] - self.value[finite])
         return [
-            f"V{'*' * bool(self.solution.converged)} at the start is "
-            f"{start_value(mdp, self.value):.10g}, "
-            f"with error bound {self.bound:.3g}.{doomed}",
-            "One more backup changes V by at most "
-            f"{_largest(best[finite] - self.value[finite]):.3g}.",
+            answer,
+            f"One more backup changes V by at most {change:.3g}.",
             f"The greedy policy: {self._listed(policy)}.",
             "Evaluated independently, by a linear solve, that policy is worth "
-            f"{start_value(mdp, own.value):.10g} "
-            f"at the start. It differs from V by at most {gap:.3g}, {verdict}.",
+            f"{start_value(mdp, own.value):.10g} at the start. It differs from V by at most "
+            f"{gap:.3g}, {verdict}.",
         ]
 
     def _listed(self, policy: np.ndarray) -> str:
@@ -242,17 +231,16 @@ class _Run:
             f"{printable(states[s])}: {printable(self.labelled.actions[policy[s]])}"
             for s in live[:16]
         ]
-        return ", ".join(shown) + (
-            f", and {len(live) - 16:,} more states" if len(live) > 16 else ""
-        )
+        if len(live) > len(shown):
+            shown.append(f"and {len(live) - len(shown):,} more states")
+        return ", ".join(shown)
 
     def baseline(self, learner: Comparison | None) -> list[str]:
         if not self.solution.converged:
             return ["This run did not converge, so do not use it as a baseline."]
         advice = (
-            f"A learner's error above {self.bound:.3g} is its own. Judge its policy by regret, "
-            "not by matching "
-            "actions, since tied actions are equally good."
+            f"A learner's error above {self.bound:.3g} is its own. Judge its policy by regret, not "
+            "by matching actions, since tied actions are equally good."
         )
         if learner is None:
             return [
@@ -269,10 +257,8 @@ class _Run:
         regret = np.asarray(learner.regret)
         worst = printable(self.labelled.states[int(regret.argmax())])
         lines.append(
-            f"The regret of its policy is {start_value(self.mdp, regret):.6g} at the start, "
-            "and at most "
-            f"{regret.max():.6g}, in state {worst}. It may take a worse action in "
-            f"{int(learner.mistakes.sum()):,} of "
-            f"{self.mdp.num_states:,} states."
+            f"The regret of its policy is {start_value(self.mdp, regret):.6g} at the start, and at "
+            f"most {regret.max():.6g}, in state {worst}. It may take a worse action in "
+            f"{int(learner.mistakes.sum()):,} of {self.mdp.num_states:,} states."
         )
         return lines

@@ -97,6 +97,5 @@ def _trajectory(
         return (step.next_state, step.done), step
 
     first, rest = jax.random.split(key)
-    return lax.scan(
-        advance, (_draw(first, start), jnp.bool_(False)), jax.random.split(rest, steps)
-    )[1]
+    begin = _draw(first, start), jnp.bool_(False)
+    return lax.scan(advance, begin, jax.random.split(rest, steps))[1]

@@ -79,5 +79,5 @@ def test_inverse_rl_recovers_the_rewards(run):
 
 @pytest.mark.exhaustive
 def test_the_baseline_exposes_the_planted_bug(run):
-    (right, _), (wrong, _) = run("q_learning", rounds=20).values()
+    (right, _), (wrong, _) = run("q_learning").values()
     assert right[-1] < min(right[0], wrong[-1]) / 4

@@ -15,27 +15,16 @@ from experiments.benchmark.isolation import isolated
 from experiments.benchmark.workloads import WORKLOADS
 
 Suite = Literal["peers", "costs", "scale", "methods", "device"]
+_SUITES = "experiments.benchmark.suites"
 
 
-def _figure(name: str, *arguments: Any) -> Any:
-    return getattr(importlib.import_module("experiments.benchmark.figures"), name)(*arguments)
+def _runs(suite: Suite) -> list[Any]:
+    """Imported late: a peer's process imports this module too, and must not load JAX."""
+    return [] if suite == "peers" else importlib.import_module(f"{_SUITES}.{suite}").RUNS
 
 
-def _runs(suite: Suite, bandwidth: float | None) -> list[tuple[Any, ...]]:
-    models = "well mixing", "long chain", "nearly deterministic", "grid", "grid as lists"
-    runs: dict[str, list[tuple[Any, ...]]] = {
-        "costs": [("latency",), ("gradient",), ("ring", 10**6), ("table", 10**6), ("table", 10**7)],
-        "scale": [
-            ("large_grid", 1000),
-            ("large_grid", 3162),
-            ("large_sparse", 10**6),
-            ("large_sparse", 10**7),
-            ("million_settings",),
-        ],
-        "methods": [("methods", name) for name in models],
-        "device": [("agreement",), ("million_settings",), ("bandwidth", bandwidth)],
-    }
-    return runs.get(suite, [])
+def _device() -> str:
+    return importlib.import_module(_SUITES).describe_device()
 
 
 def _environment() -> str:
@@ -46,7 +35,7 @@ def _environment() -> str:
     cpu = platform.processor() or platform.machine()
     with contextlib.suppress(OSError, IndexError):
         cpu = Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0].strip("\t :")
-    machine = f"{isolated(_figure, 'device')}; {cpu}, {os.cpu_count()} cores"
+    machine = f"{isolated(_device)}; {cpu}, {os.cpu_count()} cores"
     return f"{machine}; Python {platform.python_version()}, {', '.join(versions)}"
 
 
@@ -56,9 +45,6 @@ def main(
     ] = "peers",
     only: Annotated[
         list[str] | None, typer.Option(help=f"Run only these of {', '.join(WORKLOADS)}.")
-    ] = None,
-    bandwidth: Annotated[
-        float | None, typer.Option(help="The card's rated memory bandwidth in GB/s.")
     ] = None,
     out: Path = Path("results", "benchmark"),
 ) -> None:
@@ -74,10 +60,10 @@ def main(
         (out / f"{suite}.md").write_text("\n".join(text) + "\n", encoding="utf-8")
 
     emit(_environment(), "")
-    if runs := _runs(suite, bandwidth):
+    if runs := _runs(suite):
         emit(["run", "result"], ["---"] * 2)
         for run in runs:
-            emit(*isolated(_figure, *run))
+            emit(*map(list, isolated(run).items()))
         emit("")
     if suite in ("peers", "device"):
         emit(versus.HEADER, ["---"] * len(versus.HEADER))

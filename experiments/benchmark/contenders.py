@@ -74,9 +74,8 @@ def _jaxdp(method: str, workload: Workload) -> Solve:
         side, axes = workload.side, workload.axes
 
         def values(gamma: Any, slip: Any) -> Any:
-            return jaxdp.value_iteration(
-                jaxdp.envs.gridworld(side, side, slip=slip), gamma, tol=TOL
-            ).value
+            gridworld = jaxdp.envs.gridworld(side, side, slip=slip)
+            return jaxdp.value_iteration(gridworld, gamma, tol=TOL).value
 
         plain = jax.jit(jax.vmap(jax.vmap(values, (None, 0)), (0, None)))
         sweeps = {
@@ -90,9 +89,8 @@ def _jaxdp(method: str, workload: Workload) -> Solve:
         options = {"tabulate": False} if method == "matrix-free" else {}
 
         def call() -> Any:
-            solution = jaxdp.solve(
-                stored or build_model(workload, **options), workload.gamma, tol=TOL
-            )
+            mdp = stored or build_model(workload, **options)
+            solution = jaxdp.solve(mdp, workload.gamma, tol=TOL)
             assert solution.converged
             return solution.value
 

@@ -25,9 +25,8 @@ class Timing(NamedTuple):
 
 def peak_bytes() -> int:
     """The most host memory that this process has held."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def isolated(function: Callable[..., T], *arguments: Any) -> T:

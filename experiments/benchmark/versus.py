@@ -36,23 +36,19 @@ def _time_peer(name: str, library: str, to_beat: float | None) -> tuple[str, Tim
     contenders.build_once(library, workload)
     for peer in contenders.peers(workload):
         if peer.library == library:
-            timing = attempt(
-                peer.prepare, workload, to_beat and min(3 * to_beat, 1.1 * to_beat + 1) + 0.1
-            )
+            patience = to_beat and min(3 * to_beat, 1.1 * to_beat + 1) + 0.1
+            timing = attempt(peer.prepare, workload, patience)
             if timing and (fastest is None or timing.best < fastest[1].best):
-                fastest, to_beat = (
-                    (f"{library} {peer.method}", timing),
-                    min(timing.best, to_beat or np.inf),
-                )
+                fastest = f"{library} {peer.method}", timing
+                to_beat = min(timing.best, to_beat or np.inf)
     return fastest
 
 
 def measure(name: str, notes: list[str]) -> list[Row]:
     """Our calls on a workload, beside the peers. What was left out goes into `notes`."""
     workload, peers = WORKLOADS[name], dict[str, Timing]()
-    for library, is_installed in {
-        peer.library: peer.is_installed for peer in contenders.peers(workload)
-    }.items():
+    libraries = {peer.library: peer.is_installed for peer in contenders.peers(workload)}
+    for library, is_installed in libraries.items():
         to_beat = min((peer.best for peer in peers.values()), default=None)
         if not is_installed:
             notes.append(f"{name}: {library} is not installed, and was left out.")
@@ -71,14 +67,8 @@ def measure(name: str, notes: list[str]) -> list[Row]:
             np.ptp(gap) / 2 if isinstance(workload, Inventory) else np.abs(gap).max()
             for gap in gaps
         ]
-        rows.append(
-            Row(
-                name + f", {contender.method}" * (index > 0),
-                ours,
-                peers,
-                max(sizes, default=np.nan),
-            )
-        )
+        label = f"{name}, {contender.method}" if index else name
+        rows.append(Row(label, ours, peers, max(sizes, default=np.nan)))
     return rows
 
 

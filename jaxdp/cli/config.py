@@ -127,9 +127,8 @@ class SweepConfig(Strict):
         def expand(axis: Range | list[float]) -> np.ndarray:
             if not isinstance(axis, Range):
                 return np.array(axis, float)
-            return (np.geomspace if axis.spacing == "log" else np.linspace)(
-                axis.start, axis.stop, axis.count
-            )
+            space = np.geomspace if axis.spacing == "log" else np.linspace
+            return space(axis.start, axis.stop, axis.count)
 
         return {name: expand(axis) for name, axis in self.axes.items()}
 
@@ -188,9 +187,8 @@ def parse_assignments(assignments: list[str]) -> dict[str, Any]:
         if not equals or not name:
             raise ValueError(f"--set takes NAME=VALUE, found {assignment!r}")
         try:
-            parameters[name] = tomllib.loads(
-                f"x = {text.lower() if text in ('True', 'False') else text}"
-            )["x"]
+            toml = text.lower() if text in ("True", "False") else text
+            parameters[name] = tomllib.loads(f"x = {toml}")["x"]
         except tomllib.TOMLDecodeError:
             parameters[name] = text
     return parameters

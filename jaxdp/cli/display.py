@@ -1,7 +1,8 @@
 """The terminal. Everything is printed as plain text, so a label can never act as markup."""
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,9 +34,8 @@ def show_facts(facts: Mapping[str, str]) -> None:
     """Print names and values, aligned."""
     width = max(map(len, facts))
     for name, fact in facts.items():
-        _console().print(
-            Text.assemble((f"{name:<{width}}  ", "bold"), printable(fact)), soft_wrap=True
-        )
+        line = Text.assemble((f"{name:<{width}}  ", "bold"), printable(fact))
+        _console().print(line, soft_wrap=True)
 
 
 def show_table(header: list[str], rows: Iterable[Iterable[Any]]) -> None:
@@ -48,6 +48,11 @@ def show_table(header: list[str], rows: Iterable[Iterable[Any]]) -> None:
     _console().print(table)
 
 
+def show_files(paths: Iterable[Path]) -> None:
+    """Print where the results are."""
+    say("\nFiles: " + ", ".join(map(str, paths)))
+
+
 def describe(mdp: jaxdp.MDP) -> str:
     """A model's size, in words."""
     return f"{mdp.num_states:,} states, {mdp.num_actions:,} actions"
@@ -55,45 +60,37 @@ def describe(mdp: jaxdp.MDP) -> str:
 
 def show_solution(model: Labelled, value: np.ndarray, policy: np.ndarray) -> None:
     """Print values and actions: as a grid if the model is a small one, and else as a list."""
-    mdp, terminal = model.mdp, np.asarray(model.mdp.terminal)
+    mdp = model.mdp
     if isinstance(mdp, GridMDP) and mdp.rows <= MOST_ROWS and mdp.cols <= MOST_COLUMNS:
-        walls, digits = np.asarray(mdp.walls), 3 if mdp.cols <= 8 else 1
-        arrows = ARROWS if _console().encoding.startswith("utf") else "^v<>"
-        cells = [
-            "#"
-            if walls[s]
-            else "end"
-            if terminal[s]
-            else f"{value[s]:.{digits}f} {arrows[policy[s]]}"
-            for s in range(mdp.num_states)
-        ]
-        width = max(map(len, cells)) + 2
-        for row in np.reshape(cells, (mdp.rows, mdp.cols)):
-            say("".join(cell.rjust(width) for cell in row))
+        _show_grid(mdp, value, policy)
         return
-    shown = range(min(mdp.num_states, MOST_ROWS))
-    rows = (
-        (
-            model.states[s],
-            f"{value[s]:.8g}",
-            "(terminal)" if terminal[s] else model.actions[policy[s]],
-        )
-        for s in shown
-    )
+    rows = [
+        (model.states[s], f"{value[s]:.8g}", "(terminal)" if ends else model.actions[policy[s]])
+        for s, ends in enumerate(np.asarray(mdp.terminal)[:MOST_ROWS])
+    ]
     show_table(["state", "value", "action"], rows)
     if mdp.num_states > MOST_ROWS:
         say(f"... and {mdp.num_states - MOST_ROWS:,} more states; --out or --json gives them all")
 
 
-def show_models(models: Mapping[str, tuple[inspect.Signature, str]]) -> None:
+def _show_grid(mdp: GridMDP, value: np.ndarray, policy: np.ndarray) -> None:
+    arrows = ARROWS if _console().encoding.startswith("utf") else "^v<>"
+    digits = 3 if mdp.cols <= 8 else 1
+    moves = [f"{v:.{digits}f} {arrows[action]}" for v, action in zip(value, policy, strict=True)]
+    cells = np.where(mdp.walls, "#", np.where(mdp.terminal, "end", moves))
+    width = max(map(len, cells)) + 2
+    for row in cells.reshape(mdp.rows, mdp.cols):
+        say("".join(cell.rjust(width) for cell in row))
+
+
+def show_models(models: Mapping[str, Callable[..., Any]]) -> None:
     """Print each model with its summary and its parameters."""
     table = Table(box=None, show_header=False, pad_edge=False, padding=(0, 2, 1, 0))
-    for name, (signature, doc) in models.items():
+    for name, make in models.items():
         defaults = ", ".join(
-            p.name + f"={p.default!r}" * (p.default is not None)
-            for p in signature.parameters.values()
+            p.name if p.default is None else f"{p.name}={p.default!r}"
+            for p in inspect.signature(make).parameters.values()
         )
-        table.add_row(
-            Text(name, "bold"), Text.assemble(doc.splitlines()[0], "\n", (defaults, "dim"))
-        )
+        summary = (make.__doc__ or "").partition("\n")[0]
+        table.add_row(Text(name, "bold"), Text.assemble(summary, "\n", (defaults, "dim")))
     _console().print(table)

@@ -48,11 +48,8 @@ class Folder:
         marker = self.checkpoints / "job.npz"
         evidence = [path for path in (marker, self.results) if path.exists()][:1]
         is_ours = bool(evidence) and self._read(evidence[0]) is not None
-        if (
-            not overwrite
-            and not is_ours
-            and (taken := evidence or [p for p in self.companions if p.exists()])
-        ):
+        taken = evidence or [path for path in self.companions if path.exists()]
+        if taken and not is_ours and not overwrite:
             what = "an unfinished run" if taken[0] == marker else "results"
             raise ValueError(
                 f"{self.path} holds {what} of a different config or model; "
@@ -73,6 +70,10 @@ class Folder:
 
     def _write(self, path: Path, arrays: Mapping[str, Any]) -> None:
         write_arrays(path, {"format_version": FORMAT_VERSION, "fingerprint": self.job, **arrays})
+
+    def files(self) -> list[Path]:
+        """The results and companions that are there."""
+        return [path for path in (self.results, *self.companions) if path.exists()]
 
     def finished(self) -> dict[str, np.ndarray] | None:
         """This job's results, if an earlier run completed it."""

@@ -1,6 +1,5 @@
 """The commands and their options. Exit status: 0 converged, 1 not converged, 2 bad input."""
 
-import inspect
 import sys
 import warnings
 from pathlib import Path
@@ -106,12 +105,7 @@ def solve(
 @app.command()
 def models() -> None:
     """List the built-in models and their parameters."""
-    show_models(
-        {
-            name: (inspect.signature(env := getattr(envs, name)), inspect.getdoc(env) or "")
-            for name in envs.__all__
-        }
-    )
+    show_models({name: getattr(envs, name) for name in envs.__all__})
 
 
 def main() -> None:

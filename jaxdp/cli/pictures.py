@@ -14,9 +14,8 @@ def write_picture(
 ) -> Path:
     """Write titled panels side by side. Each is drawn by a function that takes `ax`."""
     figure = Figure(figsize=(size[0] * len(panels), size[1]), layout="constrained")
-    for ax, (title, draw) in zip(
-        figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
-    ):
+    row = figure.subplots(1, len(panels), squeeze=False)[0]
+    for ax, (title, draw) in zip(row, panels.items(), strict=True):
         draw(ax=ax)
         ax.set_title(printable(title), parse_math=False)
     with whole(path) as scratch:

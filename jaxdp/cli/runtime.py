@@ -73,9 +73,8 @@ def to_host(tree: Any) -> Any:
     """Whole NumPy arrays in every process."""
 
     def fetch(x: Any) -> np.ndarray:
-        is_split = isinstance(x, jax.Array) and not (
-            x.is_fully_addressable or x.is_fully_replicated
-        )
-        return np.asarray(multihost_utils.process_allgather(x, tiled=True) if is_split else x)
+        if not isinstance(x, jax.Array) or x.is_fully_addressable or x.is_fully_replicated:
+            return np.asarray(x)
+        return np.asarray(multihost_utils.process_allgather(x, tiled=True))
 
     return jax.tree.map(fetch, tree)

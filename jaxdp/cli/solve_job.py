@@ -1,6 +1,5 @@
 """`jaxdp solve`: one model, in stages if it is large, so that it can be watched and resumed."""
 
-import contextlib
 import dataclasses
 import time
 from pathlib import Path
@@ -46,19 +45,15 @@ def run(
         Checks().positive("tol", request.tol, None)
     source = find_source(request.model, Path())
     # A model that is to be split may not fit any one accelerator.
-    with (
-        jax.default_device(jax.local_devices(backend="cpu")[0])
-        if shard
-        else contextlib.nullcontext()
-    ):
+    host = jax.local_devices(backend="cpu")[0] if shard else None
+    with jax.default_device(host):
         model = source.build(request.parameters)
     mdp = jaxdp.shard(model.mdp) if shard else model.mdp
 
     folder, last = None, None
     if out is not None:
-        job = fingerprint(
-            request._replace(model=""), model.mdp, repr((model.states, model.actions))
-        )
+        labels = repr((model.states, model.actions))
+        job = fingerprint(request._replace(model=""), model.mdp, labels)
         folder = Folder(out, "solution.npz", solve_output.COMPANIONS, job)
         last = _look_back(folder, mdp, overwrite)
     begin = time.perf_counter()
@@ -125,15 +120,15 @@ def _solve(
     length, limit = _stage_length(request, mdp), request.max_iterations
 
     def is_over(solution: Solution) -> bool:
-        is_spent = (
-            solution.sweeps >= MOST_STAGED_SWEEPS if limit is None else solution.iterations >= limit
-        )
-        return bool(solution.status != Status.MAX_ITERATIONS or length is None or is_spent)
+        if solution.status != Status.MAX_ITERATIONS or length is None:
+            return True
+        if limit is None:
+            return bool(solution.sweeps >= MOST_STAGED_SWEEPS)
+        return bool(solution.iterations >= limit)
 
     done = 0 if last is None else int(last.sweeps)
-    with progress_bar(
-        "sweeps", None, show=runtime.is_leader() and length is not None, done=done, delay=1
-    ) as bar:
+    show = runtime.is_leader() and length is not None
+    with progress_bar("sweeps", None, show=show, done=done, delay=1) as bar:
         while last is None or not is_over(last):
             left = None if limit is None else limit - (0 if last is None else int(last.iterations))
             count = min((n for n in (length, left) if n is not None), default=None)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxdp import Solution, Status, choose_method, plot
 from jaxdp.cli import runtime
-from jaxdp.cli.display import describe, say, show_facts, show_solution
+from jaxdp.cli.display import describe, say, show_facts, show_files, show_solution
 from jaxdp.cli.folder import Folder
 from jaxdp.cli.pictures import write_picture
 from jaxdp.files.labelled import Labelled
@@ -42,9 +42,8 @@ def summarise(
     }
     has_values = not np.isnan(solution.value).all()
     if has_values:
-        facts["V*(start)" if solution.converged else "V(start)"] = (
-            f"{start_value(mdp, solution.value):.10g}"
-        )
+        label = "V*(start)" if solution.converged else "V(start)"
+        facts[label] = f"{start_value(mdp, solution.value):.10g}"
     show_facts(facts)
     if has_values:
         say()
@@ -52,10 +51,7 @@ def summarise(
     if report is not None:
         say(f"\n{report}")
     if folder is not None:
-        say(
-            "\nFiles: "
-            + ", ".join(str(path) for path in [folder.results, *folder.companions] if path.exists())
-        )
+        show_files(folder.files())
 
 
 def print_json(model: Labelled, gamma: float, solution: Solution, report: Report | None) -> None:
@@ -102,9 +98,6 @@ def write(
     if isinstance(model.mdp, GridMDP) and not np.isnan(solution.value).all():
         gamma = request["gamma"] if model.mdp.num_states <= 64**2 else None
         title = f"{request['model']}, gamma = {request['gamma']:g}"
-        written.append(
-            write_picture(
-                picture, {title: functools.partial(plot.grid, model.mdp, solution, gamma)}
-            )
-        )
+        draw = functools.partial(plot.grid, model.mdp, solution, gamma)
+        written.append(write_picture(picture, {title: draw}))
     folder.finish(request, arrays | {"states": model.states, "actions": actions}, written)

@@ -10,19 +10,19 @@ import numpy as np
 
 from jaxdp.cli import runtime, sweep_output
 from jaxdp.cli.config import SweepConfig
-from jaxdp.cli.display import say
+from jaxdp.cli.display import say, show_files
 from jaxdp.cli.folder import Folder, fingerprint
 from jaxdp.cli.sources import Source
-from jaxdp.cli.sweep_plan import Plan
+from jaxdp.cli.sweep_plan import Plan, Results
+from jaxdp.cli.sweep_summary import summarise
 from jaxdp.core.reductions import norm
+from jaxdp.core.solution import Status
 from jaxdp.sweeps.program import Program
 from jaxdp.sweeps.progress import progress_bar
 from jaxdp.sweeps.sweep import check_axes, prepare
 
 CHECKPOINT_SECONDS = 2.0
 MOST_KEPT_VALUES = 2 * 10**8
-
-Columns = dict[str, np.ndarray]
 
 
 def run(config: SweepConfig, source: Source, out: Path, overwrite: bool) -> bool:
@@ -37,8 +37,8 @@ def run(config: SweepConfig, source: Source, out: Path, overwrite: bool) -> bool
         )
     job = fingerprint(config.model_dump_json(exclude={"show"}), plan.identity())
     folder = Folder(out, "results.npz", sweep_output.COMPANIONS, job)
-    parts: list[Columns] = []
-    earlier: Columns = {}
+    parts: list[Results] = []
+    earlier: Results = {}
 
     def look_back() -> int:
         folder.claim(overwrite=overwrite)
@@ -51,40 +51,48 @@ def run(config: SweepConfig, source: Source, out: Path, overwrite: bool) -> bool
 
     done = runtime.leader_decides(look_back)
     if done > config.size:
-        if runtime.is_leader():
-            say(
-                f"{out} already holds these results. Pass --overwrite to solve again.\n",
-                to_stderr=True,
-            )
-        return not runtime.is_leader() or sweep_output.conclude(plan, folder, earlier, is_new=False)
+        return not runtime.is_leader() or _report(plan, folder, earlier, is_new=False)
     if done and runtime.is_leader():
-        say(
-            f"Continuing from a checkpoint: {done:,} of {config.size:,} settings are done.",
-            to_stderr=True,
-        )
+        progress = f"{done:,} of {config.size:,} settings are done"
+        say(f"Continuing from a checkpoint: {progress}.", to_stderr=True)
 
     begin = time.perf_counter()
     program = prepare(lambda **setting: _solve_one(plan, setting), axes, config.chunk_size, None)
     assert isinstance(program, Program)
     compiled = time.perf_counter()
     parts += _solve_from(done, program, list(axes.values()), folder)
-    seconds = {
+    facts = {
         "compile_seconds": np.array(compiled - begin),
         "solve_seconds": np.array(time.perf_counter() - compiled),
+        "device": np.array(runtime.describe_devices()),
     }
 
     def conclude() -> int:
-        results = {name: _joined(parts, name) for name in program.outputs}
-        results = {name: x.reshape(program.shape + x.shape[1:]) for name, x in results.items()}
-        device = {"device": np.array(runtime.describe_devices())}
-        return sweep_output.conclude(plan, folder, results | seconds | device, is_new=True)
+        flat = {name: _joined(parts, name) for name in program.outputs}
+        results = {name: x.reshape(program.shape + x.shape[1:]) for name, x in flat.items()} | facts
+        sweep_output.write(plan, folder, results)
+        return _report(plan, folder, results, is_new=True)
 
     return bool(runtime.leader_decides(conclude))
+
+
+def _report(plan: Plan, folder: Folder, results: Results, *, is_new: bool) -> bool:
+    """Print the outcome. Returns whether every setting converged."""
+    if not is_new:
+        note = f"{folder.path} already holds these results. Pass --overwrite to solve again.\n"
+        say(note, to_stderr=True)
+    summarise(plan, results)
+    show_files(folder.files())
+    statuses = [results[f"{solver}/status"] for solver in plan.config.solvers]
+    return bool(np.equal(statuses, Status.CONVERGED).all())
 
 
 def _solve_one(plan: Plan, setting: dict[str, Any]) -> dict[str, Any]:
     """One setting's results, under the names that they have in the results file."""
     config, mdp = plan.config, plan.model(setting).mdp
+    fields = ["status", "error_bound", "iterations"]
+    if config.keep_values:
+        fields += ["value", "policy"]
     results, values = {}, []
     for solver in config.solvers:
         solution = solver.function(
@@ -95,28 +103,22 @@ def _solve_one(plan: Plan, setting: dict[str, Any]) -> dict[str, Any]:
             max_gamma=plan.max_gamma,
         )
         values.append(solution.value)
-        results[f"{solver}/start_value"] = (
-            mdp.start * jnp.where(mdp.start > 0, solution.value, 0)
-        ).sum()
-        for field in (
-            "status",
-            "error_bound",
-            "iterations",
-            *("value", "policy") * config.keep_values,
-        ):
+        at_start = mdp.start * jnp.where(mdp.start > 0, solution.value, 0)
+        results[f"{solver}/start_value"] = at_start.sum()
+        for field in fields:
             results[f"{solver}/{field}"] = getattr(solution, field)
     highest, lowest = jnp.stack(values).max(0), jnp.stack(values).min(0)
     return results | {"difference": norm(jnp.where(highest == lowest, 0, highest - lowest))}
 
 
-def _joined(parts: list[Columns], name: str) -> np.ndarray:
+def _joined(parts: list[Results], name: str) -> np.ndarray:
     return np.concatenate([part[name] for part in parts])
 
 
-def _solve_from(done: int, program: Program, axes: list[Any], folder: Folder) -> list[Columns]:
+def _solve_from(done: int, program: Program, axes: list[Any], folder: Folder) -> list[Results]:
     """The results from setting `done` on. A checkpoint is named by its first setting."""
     total = int(np.prod(program.shape))
-    parts: list[Columns] = []
+    parts: list[Results] = []
     saved, unsaved_from, saved_at = 0, done, time.monotonic()
     blocks = range(done // program.block_size, program.num_blocks) if done < total else ()
     with progress_bar("settings", total, show=runtime.is_leader(), done=done, delay=1) as bar:
@@ -126,14 +128,10 @@ def _solve_from(done: int, program: Program, axes: list[Any], folder: Folder) ->
             bar.update(rows.stop - rows.start)
             if not runtime.is_leader():
                 continue
-            parts.append(
-                jax.tree.unflatten(
-                    jax.tree.structure(program.outputs), [np.asarray(x)[rows] for x in leaves]
-                )
-            )
+            columns = [np.asarray(leaf)[rows] for leaf in leaves]
+            parts.append(jax.tree.unflatten(jax.tree.structure(program.outputs), columns))
             if time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
-                folder.checkpoint(
-                    unsaved_from, {name: _joined(parts[saved:], name) for name in program.outputs}
-                )
+                unsaved = {name: _joined(parts[saved:], name) for name in program.outputs}
+                folder.checkpoint(unsaved_from, unsaved)
                 saved, unsaved_from, saved_at = len(parts), done, time.monotonic()
     return parts

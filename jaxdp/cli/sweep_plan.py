@@ -3,10 +3,14 @@
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxdp.cli.config import SweepConfig, plain_name
 from jaxdp.cli.sources import Source
 from jaxdp.files.labelled import Labelled
+
+Results = dict[str, np.ndarray]
+"""Arrays under the names that they have in the results file."""
 
 
 class Plan:
@@ -23,9 +27,8 @@ class Plan:
                 self._build(origin | {name: float(end)})
 
     def _build(self, setting: dict[str, Any]) -> Labelled:
-        return self.source.build(
-            self.config.parameters | {name: setting[name] for name in self.model_axes}
-        )
+        swept = {name: setting[name] for name in self.model_axes}
+        return self.source.build(self.config.parameters | swept)
 
     def model(self, setting: dict[str, Any]) -> Labelled:
         """The model at a setting, which may be traced."""

@@ -8,6 +8,8 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxdp.core.checks import is_traced
+
 
 class Status(enum.IntEnum):
     """Why a solver stopped. `Status(int(solution.status)).message` says what to do about it."""
@@ -48,9 +50,8 @@ _MESSAGES = {
         "Use gamma below 1, or give the cycle a cost."
     ),
     Status.UNEQUAL_GAINS: (
-        "The best average reward depends on the first state, so there is no single "
-        "gain. Solve each "
-        "closed class of states by itself, or use gamma below 1."
+        "The best average reward depends on the first state, so there is no single gain. "
+        "Solve each closed class of states by itself, or use gamma below 1."
     ),
 }
 
@@ -124,9 +125,7 @@ class Solution:
 
 
 def _holds_numbers(leaf: Any) -> bool:
-    return isinstance(leaf, Array | np.ndarray | np.generic) and not isinstance(
-        leaf, jax.core.Tracer
-    )
+    return isinstance(leaf, Array | np.ndarray | np.generic) and not is_traced(leaf)
 
 
 def _abridged(array: Array, indent: int) -> str:

@@ -45,11 +45,8 @@ def _step(params: Input, state: Array, serves: Array, event: Array) -> tuple[Arr
     kept = jnp.maximum(busy - freed, 0)
     ways = jnp.exp(log_factorial[busy] - log_factorial[freed] - log_factorial[kept])
     chance = jnp.where(freed <= busy, ways * release**freed * (1 - release) ** kept, 0)
-    return (
-        chance / len(priorities),
-        jnp.stack([free + freed, next_class]),
-        serves * priorities[state[1]],
-    )
+    next_state = jnp.stack([free + freed, next_class])
+    return chance / len(priorities), next_state, serves * priorities[state[1]]
 
 
 def _has_room(_: Input, state: Array, serves: Array) -> Array:

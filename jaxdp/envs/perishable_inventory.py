@@ -32,10 +32,8 @@ def perishable_inventory(
     """
     if issue not in ("lifo", "fifo"):
         raise ValueError(f"issue must be 'lifo' or 'fifo', found {issue!r}")
-    size, events = (
-        check_count("max_order", max_order) + 1,
-        check_count("max_demand", max_demand) + 1,
-    )
+    size = check_count("max_order", max_order) + 1
+    events = check_count("max_demand", max_demand) + 1
     check_positive(demand_shape=demand_shape, demand_rate=demand_rate)
     costs = {
         "unit_cost": unit_cost,

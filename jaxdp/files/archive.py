@@ -51,14 +51,10 @@ def read_archive(path: Path, max_states: int) -> Labelled:
     """Read a model, and check that it is one."""
     try:
         with zipfile.ZipFile(path) as archive:
-            if (
-                "format_version.npy" not in archive.namelist()
-                or "kind.npy" not in archive.namelist()
-            ):
+            if not {"format_version.npy", "kind.npy"} <= set(archive.namelist()):
                 raise ValueError(
                     "it is not a model written by jaxdp.save; for arrays of your own, use "
-                    "np.load and "
-                    "jaxdp.dense_mdp or jaxdp.sparse_mdp"
+                    "np.load and jaxdp.dense_mdp or jaxdp.sparse_mdp"
                 )
             with archive.open("start.npy") as member:
                 np.lib.format.read_magic(member)
@@ -83,10 +79,8 @@ def _rebuild(arrays: Any) -> Labelled:
 
     mdp = on_device(cls(**{f.name: field(f) for f in dataclasses.fields(cls)}))
     labelled = Labelled(mdp, arrays["states"].tolist(), arrays["actions"].tolist())
-    if (len(labelled.states), len(labelled.actions)) != (
-        mdp.num_states,
-        mdp.num_actions,
-    ) or not _is_sound(mdp):
+    counts = len(labelled.states), len(labelled.actions)
+    if counts != (mdp.num_states, mdp.num_actions) or not _is_sound(mdp):
         raise ValueError("it is damaged: its arrays are not a valid model")
     return labelled
 

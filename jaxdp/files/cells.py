@@ -75,20 +75,13 @@ class Cells:
 
     def distinct(self, column: str, limit: int) -> list[str]:
         """Some of a column's different values."""
-        return [
-            row[0]
-            for row in self.sql(
-                f"SELECT DISTINCT {column} FROM cells ORDER BY 1 LIMIT {limit}"
-            ).fetchall()
-        ]
+        rows = self.sql(f"SELECT DISTINCT {column} FROM cells ORDER BY 1 LIMIT {limit}").fetchall()
+        return [value for (value,) in rows]
 
     def flags(self, column: str) -> np.ndarray:
         """A column of true and false, in which empty is false."""
-        self.refuse(
-            f"lower({column}) NOT IN {_TRUE} AND lower({column}) NOT IN {_FALSE}",
-            column,
-            "is not true or false",
-        )
+        is_other = f"lower({column}) NOT IN {_TRUE} AND lower({column}) NOT IN {_FALSE}"
+        self.refuse(is_other, column, "is not true or false")
         return self._array(f"coalesce(lower({column}) IN {_TRUE}, false)")
 
     def numbers(self, *columns: str) -> list[np.ndarray]:
@@ -144,12 +137,8 @@ class Cells:
             words = [f"regexp_replace({word}, '^''({formula})', '\\1')" for word in words]
         every = " UNION ".join(f"SELECT DISTINCT {word} AS label FROM cells" for word in words)
         self.sql(f"CREATE OR REPLACE TABLE labels AS FROM ({every}) ORDER BY label")
-        joins = (
-            f"SELECT labels.rowid AS x FROM cells JOIN labels ON {word} = label ORDER "
-            "BY cells.rowid"
-            for word in words
-        )
-        places = [np.asarray(self.sql(join).fetchnumpy()["x"]) for join in joins]
+        join = "SELECT labels.rowid AS x FROM cells JOIN labels ON {} = label ORDER BY cells.rowid"
+        places = [np.asarray(self.sql(join.format(word)).fetchnumpy()["x"]) for word in words]
         return self.sql("FROM labels").fetchnumpy()["label"].tolist(), places
 
 
@@ -157,8 +146,8 @@ def _number(column: str) -> str:
     text = f"replace(replace({column}, ',', '.'), '\u2212', '-')"
     top, bottom = (f"try_cast(split_part({text}, '/', {i}) AS DOUBLE)" for i in (1, 2))
     return (
-        f"CASE WHEN {text} LIKE '%/%/%' THEN NULL WHEN contains({text}, '/') THEN {top} / "
-        f"nullif({bottom}, 0) "
+        f"CASE WHEN {text} LIKE '%/%/%' THEN NULL "
+        f"WHEN contains({text}, '/') THEN {top} / nullif({bottom}, 0) "
         f"WHEN ends_with({text}, '%') THEN try_cast({text}[:-2] AS DOUBLE) / 100 "
         f"ELSE try_cast({text} AS DOUBLE) END"
     )
@@ -184,9 +173,8 @@ def _find_header(
     if missing := [name for name in needed if name not in found]:
         shown = [str(cell)[:60] for cell in rows[header] if cell is not None][:10]
         raise ValueError(
-            f"it has no column {', '.join(missing)}; the header must name "
-            f"{', '.join(needed)}, separated "
-            f"by commas, semicolons or tabs, but has {shown}"
+            f"it has no column {', '.join(missing)}; the header must name {', '.join(needed)}, "
+            f"separated by commas, semicolons or tabs, but has {shown}"
         )
     for name, where in found.items():
         if len(where) > 1:

@@ -55,22 +55,19 @@ def save(
     """
     path = Path(path)
     if isinstance(mdp, Labelled):
-        states, actions = (
-            mdp.states if states is None else states,
-            mdp.actions if actions is None else actions,
-        )
+        states = mdp.states if states is None else states
+        actions = mdp.actions if actions is None else actions
         mdp = mdp.mdp
     if not isinstance(mdp, MDP) or is_traced(mdp) or mdp.start.ndim != 1 or not mdp.valid:
         raise ValueError("mdp must be one valid, concrete jaxdp model")
     if hasattr(mdp, "mesh"):
         raise ValueError("mdp is split over devices; save the model that was passed to shard")
-    labelled = Labelled(
-        mdp, _labels("states", states, mdp.num_states), _labels("actions", actions, mdp.num_actions)
-    )
+    states = _labels("states", states, mdp.num_states)
+    actions = _labels("actions", actions, mdp.num_actions)
     writers = {".npz": write_archive, ".csv": write_table, ".parquet": write_table}
     if path.suffix.lower() not in writers:
         raise ValueError(f"path must end in {', '.join(writers)}, found {path.name!r}")
-    writers[path.suffix.lower()](path, labelled)
+    writers[path.suffix.lower()](path, Labelled(mdp, states, actions))
 
 
 def _labels(name: str, labels: Sequence[Any] | None, count: int) -> Sequence[Any]:

@@ -80,9 +80,8 @@ def _model(cells: Cells, max_states: int) -> Labelled:
         return f"state {states[s]!r}" + ("" if a is None else f", action {actions[a]!r}")
 
     entries = Transitions(state, action, next_state, probability, reward, done)
-    return Labelled(
-        build(entries, len(states), len(actions), start, max_states, describe), states, actions
-    )
+    mdp = build(entries, len(states), len(actions), start, max_states, describe)
+    return Labelled(mdp, states, actions)
 
 
 def _check_spelling(states: list[Any], state: np.ndarray) -> None:

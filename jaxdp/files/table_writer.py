@@ -26,10 +26,8 @@ def write_table(path: Path, labelled: Labelled) -> None:
     ended_action, ended_state = np.nonzero(ending)
     done = np.arange(len(state) + len(ended_state)) >= len(state)
     state, next_state = np.r_[state, ended_state], np.r_[next_state, ended_state]
-    action, probability = (
-        np.r_[action, ended_action],
-        np.r_[probability, ending[ended_action, ended_state]],
-    )
+    action = np.r_[action, ended_action]
+    probability = np.r_[probability, ending[ended_action, ended_state]]
 
     states, actions = np.asarray(labelled.states), np.asarray(labelled.actions)
     columns = {
@@ -51,36 +49,24 @@ def write_table(path: Path, labelled: Labelled) -> None:
     import duckdb  # noqa: PLC0415, importing jaxdp loads no table library
 
     with whole(path) as scratch, duckdb.connect() as database:
-        database.register(
-            "model", {k: x.astype(object) if x.dtype.kind == "U" else x for k, x in columns.items()}
-        )
+        plain = {k: x.astype(object) if x.dtype.kind == "U" else x for k, x in columns.items()}
+        database.register("model", plain)
         database.table("model").write_parquet(str(scratch))
 
 
 def _moves(mdp: MDP) -> list[np.ndarray]:
     """The state, action, next state and probability of every way to continue."""
-    rows_of = jax.jit(
-        jax.vmap(
-            SparseMDP.successors_of if isinstance(mdp, SparseMDP) else type(mdp).successors_of,
-            (None, 0),
-        )
-    )
+    kind = SparseMDP if isinstance(mdp, SparseMDP) else type(mdp)  # Pieces are listed below.
+    rows_of = jax.jit(jax.vmap(kind.successors_of, (None, 0)))
+    blocks = min(mdp.num_states, 1 + mdp.work // 2**22)
     parts: list[tuple[Any, ...]] = []
-    for states in np.array_split(
-        np.arange(mdp.num_states, dtype=np.int32), min(mdp.num_states, 1 + mdp.work // 2**22)
-    ):
+    for states in np.array_split(np.arange(mdp.num_states, dtype=np.int32), blocks):
         successors, chances = map(np.asarray, rows_of(mdp, jnp.asarray(states)))
         s, a, k = np.nonzero(chances)
         parts.append((states[s], a, successors[s, a, k], chances[s, a, k]))
     if isinstance(mdp, RaggedMDP):
         pieces = jax.device_get(mdp)
         b, w = np.nonzero(pieces.piece_probabilities)
-        parts.append(
-            (
-                pieces.piece_state[b],
-                pieces.piece_action[b],
-                pieces.piece_successors[b, w],
-                pieces.piece_probabilities[b, w],
-            )
-        )
+        rows = pieces.piece_state[b], pieces.piece_action[b]
+        parts.append((*rows, pieces.piece_successors[b, w], pieces.piece_probabilities[b, w]))
     return [np.concatenate(column) for column in zip(*parts, strict=True)]

@@ -47,9 +47,8 @@ def write_csv(path: Path, columns: Mapping[str, Any]) -> None:
         writer = csv.writer(file)
         writer.writerow(map(_as_text, columns))
         for begin in range(0, len(arrays[0]), 2**16):
-            writer.writerows(
-                zip(*(_cells(array[begin : begin + 2**16]) for array in arrays), strict=True)
-            )
+            block = (_cells(array[begin : begin + 2**16]) for array in arrays)
+            writer.writerows(zip(*block, strict=True))
 
 
 def _cells(array: np.ndarray) -> Iterable[Any]:

@@ -18,9 +18,8 @@ def _inverse(matrix: Array) -> Array:
         is_pivot = index == k
         row, column = (lax.dynamic_index_in_dim(m, k, axis, keepdims=False) for axis in (0, 1))
         row = (jnp.where(is_pivot, 1, row) / lax.dynamic_index_in_dim(row, k))[None]
-        return jnp.where(
-            is_pivot[:, None], row, jnp.where(is_pivot[None], 0, m) - column[:, None] * row
-        )
+        others = jnp.where(is_pivot[None], 0, m) - column[:, None] * row
+        return jnp.where(is_pivot[:, None], row, others)
 
     return lax.fori_loop(0, len(matrix), eliminate, matrix)
 

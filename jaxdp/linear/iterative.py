@@ -119,22 +119,13 @@ def _bicgstab(
         rho, error = dot(shadow, residual), size(residual)
         direction = residual + (rho / old.rho) * (alpha / omega) * (old.direction - omega * along)
         best = jnp.where(error < old.best_error, x, old.best)
-        return _Krylov(
-            x,
-            residual,
-            direction,
-            rho,
-            error,
-            best,
-            jnp.fmin(error, old.best_error),
-            old.sweeps + 2,
-        )
+        best_error = jnp.fmin(error, old.best_error)
+        return _Krylov(x, residual, direction, rho, error, best, best_error, old.sweeps + 2)
 
     def unfinished(n: Array, state: _Krylov) -> Array:
         return live & (n < length) & (state.error > goal) & (state.error < 1 / roundoff(b))
 
     zero, one = jnp.zeros_like(b), jnp.ones((), b.dtype)
-    end = repeat(
-        unfinished, step, _Krylov(zero, b, b, dot(shadow, b), one, zero, one, jnp.int32(0))
-    )
+    start = _Krylov(zero, b, b, dot(shadow, b), one, zero, one, jnp.int32(0))
+    end = repeat(unfinished, step, start)
     return end.best, end.sweeps

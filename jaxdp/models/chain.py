@@ -85,9 +85,8 @@ class Chain(MDP):
 
     def successors_of(self, state: Array) -> tuple[Array, Array]:
         successors, chances = self.mdp.successors_of(state)
-        return successors.reshape(1, -1), (self._weights_at(state)[:, None] * chances).reshape(
-            1, -1
-        )
+        chances = self._weights_at(state)[:, None] * chances
+        return successors.reshape(1, -1), chances.reshape(1, -1)
 
     def drift_at(self, state: Array, value: Array) -> Array:
         return total(self._weights_at(state) * self.mdp.drift_at(state, value))[None]

@@ -30,11 +30,8 @@ def sweep_worth(
         flat = jnp.pad(flat, (0, 2 * half - len(flat)))
         return flat[0::2], flat[1::2]
 
-    free, is_terminal, rewards = (
-        list(map(colours, can_move)),
-        colours(terminal),
-        colours(cell_rewards),
-    )
+    free = [colours(cells) for cells in can_move]
+    is_terminal, rewards = colours(terminal), colours(cell_rewards)
 
     def back_up(colour: int, own: Array, other: Array) -> Array:
         padded = jnp.pad(other, width)
@@ -43,9 +40,8 @@ def sweep_worth(
             jnp.where(can[colour], padded[begin : begin + half], own)
             for can, begin in zip(free, begins, strict=True)
         ]
-        return rewards[colour] + gamma * jnp.where(
-            is_terminal[colour], 0, best_move(landings, 1 - slip, slip / 2)
-        )
+        value = jnp.where(is_terminal[colour], 0, best_move(landings, 1 - slip, slip / 2))
+        return rewards[colour] + gamma * value
 
     def one_pass(_: Array, both: tuple[Array, Array]) -> tuple[Array, Array]:
         red = back_up(0, *both)

@@ -52,9 +52,8 @@ class DenseMDP(Table):
         return self.num_states
 
     def expect(self, value: Array) -> Array:
-        return (
-            jnp.matmul(self.matrix, value, precision=self._precision).reshape(self.num_states, -1).T
-        )
+        means = jnp.matmul(self.matrix, value, precision=self._precision)
+        return means.reshape(self.num_states, -1).T
 
     def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
         steps = through(value[None, :] - value[:, None])
@@ -119,9 +118,8 @@ def dense_mdp(
     mask = checks.flags("action_mask", action_mask, "[S, A]", shape[:2], default=True)
     start = checks.start(start, num_states, dtype)
     transitions = as_array("transitions", transitions, dtype)
-    rows = check_rows(
-        checks, "transitions", transitions, spread_rewards(rewards, shape), terminal, mask
-    )
+    rewards = spread_rewards(rewards, shape)
+    rows = check_rows(checks, "transitions", transitions, rewards, terminal, mask)
     return on_device(
         DenseMDP(
             start=start,

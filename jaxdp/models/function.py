@@ -22,6 +22,7 @@ from jaxdp.core.checks import (
 )
 from jaxdp.core.reductions import pick
 from jaxdp.models.base import MDP, STATIC, Table, model
+from jaxdp.models.rows import check_rows
 from jaxdp.models.rule import BLOCK_ENTRIES, Rule, Step
 from jaxdp.models.sparse import Lists, SparseMDP, check_lists, gather
 
@@ -44,9 +45,7 @@ class FunctionMDP(Table):
 
     def _rows(self, numbers: Array) -> tuple[Array, Array]:
         """Successors and scaled probabilities, `[n, A, E]`."""
-        every = jnp.broadcast_to(
-            jnp.arange(self.num_actions, dtype=jnp.int32), (len(numbers), self.num_actions)
-        )
+        every = self.rule.all_actions(numbers)
         actions = every if self.actions is None else self.actions[:, numbers].T
         used = (self.rewards[:, numbers] > -jnp.inf).T & ~self.terminal[numbers][:, None]
         chances, successors, _ = self.rule.rows(self.params, numbers, actions, used)
@@ -96,19 +95,8 @@ class FunctionMDP(Table):
 
 def _raw(rule: Rule, params: Any, numbers: Array, dtype: np.dtype) -> tuple[Array, ...]:
     """The arguments of `check_lists` for these states."""
-    actions = jnp.broadcast_to(
-        jnp.arange(rule.num_actions, dtype=jnp.int32), (len(numbers), rule.num_actions)
-    )
-    states = jax.vmap(rule.state)(numbers)
-    terminal, mask = jnp.zeros(len(numbers), bool), jnp.ones(actions.shape, bool)
-    if rule.terminal is not None:
-        terminal = jax.vmap(functools.partial(rule.terminal, params))(states).astype(bool)
-    if rule.feasible is not None:
-        mask = jax.vmap(jax.vmap(functools.partial(rule.feasible, params), (None, 0)))(
-            states, actions
-        ).astype(bool)
-    if (terminal.shape, mask.shape) != (actions.shape[:1], actions.shape):
-        raise ValueError("terminal and feasible must each return one boolean")
+    terminal, mask = rule.choices(params, numbers)
+    actions = rule.all_actions(numbers)
     chances, successors, rewards = rule.rows(params, numbers, actions, mask & ~terminal[:, None])
     # An impossible event may well compute nonsense, such as the logarithm of a negative stock.
     rewards = jnp.where((chances == 0) & ~jnp.isfinite(rewards), 0, rewards)
@@ -138,27 +126,15 @@ def _explain(rule: Rule, params: Any, dtype: np.dtype, begin: int) -> None:
     """Raise the fault in the block that begins with this state."""
     size = 1 + BLOCK_ENTRIES // (rule.num_actions * rule.num_events)
     numbers = jnp.arange(begin, min(begin + size, rule.num_states), dtype=jnp.int32)
-    successors, chances, rewards, terminal, mask = map(
-        np.asarray, _raw(rule, params, numbers, dtype)
-    )
+    raw = _raw(rule, params, numbers, dtype)
+    successors, chances, rewards, terminal, mask = map(np.asarray, raw)
     try:
-        check_lists(
-            Checks(),
-            np.maximum(successors, 0),
-            chances,
-            rewards,
-            None,
-            terminal,
-            mask,
-            rule.num_states,
-            begin,
-        )
+        check_rows(Checks(), "probabilities", chances, rewards, terminal, mask, begin)
     except ValueError as error:
         text = str(error).replace("action_mask", "feasible")
         raise ValueError(f"step is invalid: {text}") from None
-    is_used = (mask & ~terminal[:, None])[..., None] & ~((rewards == -np.inf) & (chances > 0)).any(
-        -1, keepdims=True
-    )
+    is_barred = ((rewards == -np.inf) & (chances > 0)).any(-1)
+    is_used = (mask & ~terminal[:, None] & ~is_barred)[..., None]
     for s, a, e in np.argwhere((successors < 0) & (chances > 0) & is_used)[:1]:
         found = rule.outcome(params, numbers[s], jnp.int32(a), jnp.int32(e))[1]
         vector = "" if isinstance(rule.states, int) else f" = {rule.state(numbers[s])}"
@@ -207,14 +183,9 @@ def function_mdp(
         check_count("states", states)
     sizes = tuple(check_count("states", size) for size in np.ravel(states).tolist())
     space = sizes if np.ndim(states) else sizes[0]
-    rule = Rule(
-        step,
-        feasible,
-        terminal,
-        space,
-        check_count("num_actions", num_actions),
-        check_count("num_events", num_events),
-    )
+    num_actions = check_count("num_actions", num_actions)
+    num_events = check_count("num_events", num_events)
+    rule = Rule(step, feasible, terminal, space, num_actions, num_events)
     check_size(rule.num_states, max_states)
     if tabulate is None:
         tabulate = rule.num_states * rule.num_actions * rule.num_events <= TABLE_ENTRIES

@@ -93,9 +93,8 @@ class GridMDP(MDP):
     def relax(self, value: Array, gamma: Array, count: Array) -> Array:
         tables = self.can_move, self.terminal, self.cell_rewards
         worth = self.cell_rewards + gamma * value
-        return self._best(
-            checkerboard.sweep_worth(worth, *tables, self.slip, gamma, self.cols, count - 1)
-        )
+        worth = checkerboard.sweep_worth(worth, *tables, self.slip, gamma, self.cols, count - 1)
+        return self._best(worth)
 
     def backups(self, value: Array, gamma: Array, count: Array) -> Array:
         inputs = value, self.can_move, self.terminal, self.cell_rewards, self.slip, gamma, count

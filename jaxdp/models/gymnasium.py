@@ -94,9 +94,8 @@ def _described_by_table(env: Any) -> Any:
     while env is not core:
         if _alters_steps(env):
             raise ValueError(
-                f"the wrapper {type(env).__name__} may change rewards or actions, which "
-                "the table of "
-                f"{name} does not describe; pass env.unwrapped to solve the environment without it"
+                f"the wrapper {type(env).__name__} may change rewards or actions, which the table "
+                f"of {name} does not describe; pass env.unwrapped to solve it without the wrapper"
             )
         env = env.env
     return core

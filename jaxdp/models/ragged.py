@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdp.core.checks import Input, is_traced, namespace
+from jaxdp.core.reductions import one_hot
 from jaxdp.models.base import MDP, STATIC, model
 from jaxdp.models.sparse import SparseMDP, gather
 
@@ -51,36 +52,30 @@ class RaggedMDP(SparseMDP):
         return self._rows(super().drift(value, through)).add(terms.sum(1))
 
     def largest(self, value: Array) -> Array:
-        there = jnp.where(
-            self.piece_probabilities > 0, gather(value, self.piece_successors), -jnp.inf
-        )
+        there = gather(value, self.piece_successors)
+        there = jnp.where(self.piece_probabilities > 0, there, -jnp.inf)
         return self._rows(super().largest(value)).max(there.max(1))
 
     def successors_of(self, state: Array) -> tuple[Array, Array]:
         successors, chances = super().successors_of(state)
         pieces = jnp.searchsorted(self.piece_state, state) + jnp.arange(self.most_pieces)
         is_own = (pieces < len(self.piece_state)) & (self.piece_state[pieces] == state)
-        owns = is_own[None] & (
-            self.piece_action[pieces][None] == jnp.arange(self.num_actions)[:, None]
-        )
-        more = (owns[..., None] * self.piece_probabilities[pieces][None]).reshape(
-            self.num_actions, -1
-        )
+        owns = is_own[None] & one_hot(self.piece_action[pieces], self.num_actions)
+        more = owns[..., None] * self.piece_probabilities[pieces][None]
+        more = more.reshape(self.num_actions, -1)
         beyond = jnp.broadcast_to(self.piece_successors[pieces].ravel(), more.shape)
         return jnp.hstack([successors, beyond]), jnp.hstack([chances, more])
 
     def drift_at(self, state: Array, value: Array) -> Array:
         def add_piece(piece: Array, drift: Array) -> Array:
             steps = value[self.piece_successors[piece]] - value[state]
-            return drift.at[self.piece_action[piece]].add(
-                (self.piece_probabilities[piece] * steps).sum()
-            )
+            share = (self.piece_probabilities[piece] * steps).sum()
+            return drift.at[self.piece_action[piece]].add(share)
 
         successors, chances = super().successors_of(state)
         begin, end = jnp.searchsorted(self.piece_state, jnp.stack([state, state + 1]))
-        return lax.fori_loop(
-            begin, end, add_piece, (chances * (value[successors] - value[state])).sum(1)
-        )
+        listed = (chances * (value[successors] - value[state])).sum(1)
+        return lax.fori_loop(begin, end, add_piece, listed)
 
     def restrict(self, action: Array) -> MDP:
         is_taken = gather(action, self.piece_state) == self.piece_action
@@ -109,9 +104,8 @@ class Layout(NamedTuple):
         if is_traced(state, action):  # Row lengths are unknown: each transition is its own piece.
             order: Input = jnp.argsort(state).astype(jnp.int32)
             empty = np.full((1, num_actions, num_states), count, np.int32)
-            return cls(
-                empty, order[:, None], jnp.asarray(state)[order], jnp.asarray(action)[order], count
-            )
+            state, action = jnp.asarray(state)[order], jnp.asarray(action)[order]
+            return cls(empty, order[:, None], state, action, count)
 
         row = state.astype(np.int64) * num_actions + action
         order = np.append(np.argsort(row, kind="stable"), count).astype(np.int32)
@@ -123,12 +117,8 @@ class Layout(NamedTuple):
             return order[np.where(position < end[:, None], position, count)]
 
         fair = max(1, 2 * count // len(length))
-        width = max(
-            1,
-            int(
-                length.max() if length.max() <= 2 * fair else length[length <= fair].max(initial=1)
-            ),
-        )
+        fitting = length if length.max() <= 2 * fair else length[length <= fair]
+        width = int(fitting.max(initial=1))
         lists = places(end - length, end, width).reshape(num_states, num_actions, width).T
 
         long = np.flatnonzero(length > width)
@@ -136,23 +126,19 @@ class Layout(NamedTuple):
         piece_width = int(np.clip(excess.sum() // max(len(long), 1), 1, 1024))
         pieces_each = -(-excess // piece_width)
         owner = np.repeat(long, pieces_each)
-        number = np.arange(len(owner)) - np.repeat(
-            np.cumsum(pieces_each) - pieces_each, pieces_each
-        )
-        pieces = places(
-            (end - length)[owner] + width + number * piece_width, end[owner], piece_width
-        )
+        first_piece = np.cumsum(pieces_each) - pieces_each
+        number = np.arange(len(owner)) - np.repeat(first_piece, pieces_each)
+        begin = (end - length)[owner] + width + number * piece_width
+        pieces = places(begin, end[owner], piece_width)
         piece_state, piece_action = (x.astype(np.int32) for x in np.divmod(owner, num_actions))
-        return cls(
-            lists, pieces, piece_state, piece_action, int(np.bincount(piece_state).max(initial=0))
-        )
+        most_pieces = int(np.bincount(piece_state).max(initial=0))
+        return cls(lists, pieces, piece_state, piece_action, most_pieces)
 
     @property
     def row_length(self) -> int:
         """The most terms in one sum of `row_sums`."""
-        return len(self.lists) + (
-            self.pieces.shape[1] + self.most_pieces if self.most_pieces else 0
-        )
+        overflow = self.pieces.shape[1] + self.most_pieces if self.most_pieces else 0
+        return len(self.lists) + overflow
 
     def place(self, entries: Input) -> tuple[Input, Input]:
         """One number for each transition, as the lists and the pieces, with 0 in empty places."""

@@ -67,9 +67,8 @@ def check_rows(
     paid = xp.where(used[..., None] & xp.isfinite(rewards), rewards, 0)
     if per_successor:
         terms = scaled * paid
-        mean, error = mean_reward(
-            terms.sum(-1), abs(terms).sum(-1), (scaled != 0).sum(-1).astype(scaled.dtype)
-        )
+        length = (scaled != 0).sum(-1).astype(scaled.dtype)
+        mean, error = mean_reward(terms.sum(-1), abs(terms).sum(-1), length)
     else:
         mean, error = paid[..., 0], np.zeros((), scaled.dtype)
     return Rows(scaled, mark_unavailable(mean, available), error)

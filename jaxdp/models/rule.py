@@ -1,5 +1,6 @@
 """A user's model functions, applied to a block of states at a time."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,13 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxdp.core.checks import (
-    Input,
-)
+from jaxdp.core.checks import Input
 
 BLOCK_ENTRIES = 2**17
 """Transitions computed at a time."""
-
 
 Step = Callable[[Any, Array, Array, Array], tuple[Input, Input, Input]]
 
@@ -49,6 +47,23 @@ class Rule(NamedTuple):
         strides = np.cumprod([1, *np.atleast_1d(sizes)[:0:-1]])[::-1].reshape(sizes.shape)
         return jnp.where(exists, (whole * strides.astype(np.int32)).sum(), -1)
 
+    def all_actions(self, numbers: Array) -> Array:
+        """Every action for each of these states, `[n, A]`."""
+        return lax.broadcasted_iota(jnp.int32, (len(numbers), self.num_actions), 1)
+
+    def choices(self, params: Any, numbers: Array) -> tuple[Array, Array]:
+        """Which of these states are terminal, `[n]`, and which actions are feasible, `[n, A]`."""
+        states, actions = jax.vmap(self.state)(numbers), self.all_actions(numbers)
+        terminal, mask = jnp.zeros(len(numbers), bool), jnp.ones(actions.shape, bool)
+        if self.terminal is not None:
+            terminal = jax.vmap(functools.partial(self.terminal, params))(states)
+        if self.feasible is not None:
+            over_actions = jax.vmap(functools.partial(self.feasible, params), (None, 0))
+            mask = jax.vmap(over_actions)(states, actions)
+        if (terminal.shape, mask.shape) != (actions.shape[:1], actions.shape):
+            raise ValueError("terminal and feasible must each return one boolean")
+        return terminal.astype(bool), mask.astype(bool)
+
     def outcome(
         self, params: Any, number: Array, action: Array, event: Array
     ) -> tuple[Array, Array, Array]:
@@ -77,9 +92,8 @@ class Rule(NamedTuple):
             is_live = used.any(1)
             row = jnp.where(is_live, jnp.arange(len(numbers)), is_live.argmax())
             numbers, actions, used = numbers[row], actions[row], used[row]
-            actions = jnp.where(
-                used, actions, jnp.take_along_axis(actions, used.argmax(1)[:, None], 1)
-            )
+            stand_in = jnp.take_along_axis(actions, used.argmax(1)[:, None], 1)
+            actions = jnp.where(used, actions, stand_in)
 
         def one(number: Array, action: Array, event: Array) -> tuple[Array, Array, Array]:
             probability, next_state, reward = self.outcome(params, number, action, event)
@@ -101,12 +115,12 @@ class Rule(NamedTuple):
         It covers `count` states from `first`, by default all, each with `width` actions.
         """
         count = count or self.num_states
-        size = -(-count // min(count, -(-count * width * self.num_events // BLOCK_ENTRIES)))
+        blocks = min(count, -(-count * width * self.num_events // BLOCK_ENTRIES))
+        size = -(-count // blocks)
 
         def block(begin: Array | int) -> Any:
-            return compute(
-                jnp.minimum(first + begin + jnp.arange(size, dtype=jnp.int32), self.num_states - 1)
-            )
+            numbers = first + begin + jnp.arange(size, dtype=jnp.int32)
+            return compute(jnp.minimum(numbers, self.num_states - 1))
 
         def join(parts: Array) -> Array:
             return jnp.moveaxis(parts, 0, -2).reshape(*parts.shape[1:-1], -1)[..., :count]
@@ -114,6 +128,5 @@ class Rule(NamedTuple):
         if size == count:
             return block(0)
         # With the checkpoint a gradient computes each block again, and so stores none.
-        return jax.tree.map(
-            join, lax.map(jax.checkpoint(block), jnp.arange(0, count, size, dtype=jnp.int32))
-        )
+        parts = lax.map(jax.checkpoint(block), jnp.arange(0, count, size, dtype=jnp.int32))
+        return jax.tree.map(join, parts)

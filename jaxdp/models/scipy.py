@@ -13,11 +13,10 @@ from jaxdp.core.checks import (
     check_shape,
     check_size,
     is_traced,
-    namespace,
     precision,
 )
 from jaxdp.models.base import MDP
-from jaxdp.models.rows import bad_sum, check_available
+from jaxdp.models.rows import bad_sum, check_available, spread_rewards
 from jaxdp.models.transitions import Transitions, build, by_number
 
 
@@ -69,9 +68,7 @@ def from_scipy(
         raise ValueError(
             "terminal and action_mask decide what from_scipy stores, so they cannot be traced"
         )
-    rewards = namespace(rewards).broadcast_to(
-        rewards.reshape(rewards.shape + (1,) * (2 - rewards.ndim)), size
-    )
+    rewards = spread_rewards(rewards, size)[..., 0]
     used = mask & ~terminal[:, None]
     if not is_traced(rewards):
         used &= rewards != -np.inf

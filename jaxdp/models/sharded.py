@@ -42,9 +42,8 @@ class ShardedSparseMDP(SparseMDP):
 
     def _over_lists(self, rows: Callable[..., Array], value: Array) -> Array:
         split = _split(self.mesh, rows, _LISTS, _LISTS, P(), P(_AXIS))
-        return split(self.successors, self.probabilities, value, self._padded(value))[
-            :, : self.num_states
-        ]
+        table = split(self.successors, self.probabilities, value, self._padded(value))
+        return table[:, : self.num_states]
 
     def _lists_of(self, lists: Array, action: Array) -> Array:
         return super()._lists_of(lists, self._padded(action))
@@ -94,29 +93,22 @@ def shard(mdp: MDP, devices: Mesh | Sequence[Any] | None = None) -> MDP:
         raise ValueError(
             f"mdp must be a concrete sparse or function model, not yet split; found {mdp!r}"
         )
-    chosen = (
-        devices.devices
-        if isinstance(devices, Mesh)
-        else jax.devices()
-        if devices is None
-        else devices
-    )
-    mesh = Mesh(np.ravel(chosen), (_AXIS,))
+    if devices is None:
+        devices = jax.devices()
+    mesh = Mesh(np.ravel(devices.devices if isinstance(devices, Mesh) else devices), (_AXIS,))
     count = -(-mdp.num_states // mesh.size)
 
     def copied(leaf: Any) -> Array:
-        return jax.make_array_from_callback(
-            np.shape(leaf), NamedSharding(mesh, P()), lambda _: np.asarray(leaf)
-        )
+        whole = NamedSharding(mesh, P())
+        return jax.make_array_from_callback(np.shape(leaf), whole, lambda _: np.asarray(leaf))
 
     def split(lists: Array) -> Array:
         def part(index: Any) -> np.ndarray:
             own = np.asarray(lists)[index]
             return np.pad(own, ((0, 0), (0, 0), (0, count - own.shape[-1])))
 
-        return jax.make_array_from_callback(
-            (*lists.shape[:2], count * mesh.size), NamedSharding(mesh, _LISTS), part
-        )
+        shape = (*lists.shape[:2], count * mesh.size)
+        return jax.make_array_from_callback(shape, NamedSharding(mesh, _LISTS), part)
 
     def placed(field: dataclasses.Field[Any]) -> Any:
         content = getattr(mdp, field.name)

@@ -56,9 +56,8 @@ def _mean(
     # A loop keeps few streams of memory open, and stops XLA from repeating the gathers for each use
     # of the result.
     zero = jnp.zeros_like(probabilities[0])
-    return lax.fori_loop(
-        0, length, lambda k, sum_: sum_ + terms(k), zero, unroll=min(4, max(1, length // 2))
-    )
+    unroll = min(4, max(1, length // 2))
+    return lax.fori_loop(0, length, lambda k, sum_: sum_ + terms(k), zero, unroll=unroll)
 
 
 @model
@@ -82,9 +81,8 @@ class SparseMDP(Table):
         return self._over_lists(functools.partial(_mean, lambda there, _: there), value)
 
     def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
-        return self._over_lists(
-            functools.partial(_mean, lambda there, here: through(there - here)), value
-        )
+        rows = functools.partial(_mean, lambda there, here: through(there - here))
+        return self._over_lists(rows, value)
 
     def largest(self, value: Array) -> Array:
         def rows(successors: Array, probabilities: Array, value: Array, _: Array) -> Array:

@@ -54,9 +54,8 @@ def _backups(cols: int, grid: Stencil) -> Array:
     ahead, aside, gamma = (x[None] for x in (1 - grid.slip, grid.slip / 2, grid.gamma))
 
     def backed_up(worth: Array) -> Array:
-        return jnp.where(
-            grid.terminal, 0, best_move(landings(worth, grid.can_move, cols), ahead, aside)
-        )
+        best = best_move(landings(worth, grid.can_move, cols), ahead, aside)
+        return jnp.where(grid.terminal, 0, best)
 
     # The loop carries the worth of entering each cell, so that the padding is a plain copy.
     def backup(n: Array, worth: Array) -> Array:
@@ -80,14 +79,12 @@ def backups(cols: int) -> Callable[[Stencil], Array]:
             if not (is_batched or needed) and x.shape[-1] == 1:
                 return x
             x = jnp.moveaxis(x, 0, -2) if is_batched else x[..., None, :]
-            return jnp.broadcast_to(x, (*x.shape[:-2], size, lanes)).reshape(
-                *x.shape[:-2], size * lanes
-            )
+            cells = x.shape[:-2]
+            return jnp.broadcast_to(x, (*cells, size, lanes)).reshape(*cells, size * lanes)
 
         flags = batched[0]
-        joined = Stencil(*map(join, grid, flags))._replace(
-            value=join(grid.value, flags.value, needed=True)
-        )
+        value = join(grid.value, flags.value, needed=True)
+        joined = Stencil(*map(join, grid, flags))._replace(value=value)
         return jnp.moveaxis(run(joined).reshape(len(joined.value), size, lanes), 1, 0), True
 
     return run

@@ -133,9 +133,8 @@ def build(
     )
     probability = probability / of_row(xp.where(mass > 0, mass, 1))
     terms = probability * xp.where(used & xp.isfinite(reward), reward, 0)
-    mean, error = mean_reward(
-        layout.row_sums(terms), layout.row_sums(abs(terms)), layout.row_length
-    )
+    mean, size = layout.row_sums(terms), layout.row_sums(abs(terms))
+    mean, error = mean_reward(mean, size, layout.row_length)
 
     onward = probability if done is None else xp.where(done, 0, probability)
     exists = (next_state >= 0) & (next_state < num_states)

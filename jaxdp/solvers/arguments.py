@@ -22,6 +22,7 @@ from jaxdp.core.checks import (
 )
 from jaxdp.core.solution import ConvergenceWarning, Solution, Status
 from jaxdp.models.base import MDP
+from jaxdp.solvers.loop import Stop
 
 
 def check_model(mdp: Any) -> Checks:
@@ -75,16 +76,13 @@ def _check_tol(checks: Checks, tol: Input, dtype: np.dtype) -> Input:
     return np.nextafter(rounded, dtype.type(0)) if rounded > given else rounded
 
 
-def check_stop(
-    checks: Checks, tol: Input, max_iterations: Input, dtype: np.dtype
-) -> tuple[Input, Input]:
+def check_stop(checks: Checks, tol: Input, max_iterations: Input, dtype: np.dtype) -> Stop:
     """The caller's tolerance and iteration limit, each of which may be None."""
-    return (
-        None if tol is None else _check_tol(checks, tol, dtype),
-        None
-        if max_iterations is None
-        else check_limit(checks, "max_iterations", max_iterations, 0),
-    )
+    if tol is not None:
+        tol = _check_tol(checks, tol, dtype)
+    if max_iterations is not None:
+        max_iterations = check_limit(checks, "max_iterations", max_iterations, least=0)
+    return Stop(tol, max_iterations)
 
 
 def check_policy(checks: Checks, name: str, policy: Input, mdp: MDP) -> Input:
@@ -157,9 +155,8 @@ def _from_dict(name: str, policy: Mapping[Any, Any], terminal: Input, mdp: MDP) 
         return [given.get(state, -1) for state in range(num_states)]
     rows: list[list[Any]] = [[0.0] * num_actions for _ in range(num_states)]
     for state, choice in given.items():
-        for action, chance in (
-            choice if isinstance(choice, Mapping) else {int(choice): 1.0}
-        ).items():
+        chances = choice if isinstance(choice, Mapping) else {int(choice): 1.0}
+        for action, chance in chances.items():
             rows[state][index(action, "action", num_actions, f" at state {state}")] = chance
     return rows
 
@@ -175,10 +172,9 @@ def report(solution: Solution, mdp: MDP, *, limited: bool = False) -> Solution:
                 "mdp was built from invalid traced input; build it outside jit to see why"
             )
         raise ValueError(
-            "gamma is 1, but the model has no end: no terminal state, no transition "
-            "marked done, and "
-            "no states that can keep reward 0 forever. Use gamma below 1, backward_induction or "
-            "average_reward"
+            "gamma is 1, but the model has no end: no terminal state, no transition marked done, "
+            "and no states that can keep reward 0 forever. Use gamma below 1, backward_induction "
+            "or average_reward"
         )
     if status != Status.CONVERGED and not (limited and status == Status.MAX_ITERATIONS):
         text = f"{status.name} with error_bound {float(solution.error_bound):.3g}. {status.message}"

@@ -65,17 +65,15 @@ class Adaptive(Method):
         old = state.memory
         active = bellman.active & ~state.settled
         system = bellman.system(old.policy)
-        enough = jnp.fmax(
-            jnp.where(target < jnp.inf, target / 4, 0), roundoff(target) * norm(old.ahead)
-        )
+        floor = roundoff(target) * norm(old.ahead)
+        enough = jnp.fmax(jnp.where(target < jnp.inf, target / 4, 0), floor)
         goal = jnp.where(old.is_static, enough, jnp.maximum(old.spread / 100, enough))
 
         exact = active & old.is_static & old.is_slow
+        rough = jnp.maximum(old.spread / 1e4, enough)
         value, solving = when(
             exact,
-            lambda: bellman.evaluate(
-                old.policy, old.ahead, jnp.maximum(old.spread / 1e4, enough), exact
-            ),
+            lambda: bellman.evaluate(old.policy, old.ahead, rough, exact),
             (old.ahead, jnp.int32(0)),
         )
         value, before, after, sweeps = _relax(
@@ -95,9 +93,8 @@ class Adaptive(Method):
         # Where all actions look alike, a fixed choice may point away from the news for ever. Taking
         # turns lets values spread by many states in each evaluation, not by one.
         trial = policy if bellman.is_soft else _by_turns(q, margin, old.turn)
-        memory = _Memory(
-            trial, ahead, spread, old.turn + 1, is_static, is_slow | (exact & old.is_slow)
-        )
+        is_slow |= exact & old.is_slow
+        memory = _Memory(trial, ahead, spread, old.turn + 1, is_static, is_slow)
         sweeps += state.sweeps + solving + 1
         is_stuck = exact & is_static & (spread > old.spread / 2)
         return Iterate(value, reading, reading.residual, sweeps, is_stuck, memory, policy)
@@ -128,6 +125,13 @@ def _spread(bellman: Bellman, change: Array) -> Array:
     return _width(bellman, Reading.of(change, change))
 
 
+class _Relaxed(NamedTuple):
+    value: Array
+    first_change: Array
+    last_change: Array
+    sweeps: Array
+
+
 def _relax(
     bellman: Bellman,
     system: System,
@@ -136,8 +140,8 @@ def _relax(
     enough: Array,
     turn: Array,
     active: Array,
-) -> tuple[Array, Array, Array, Array]:
-    """Sweep towards `goal`. Returns the value, the first and last change, and the sweeps made."""
+) -> _Relaxed:
+    """Sweep towards `goal`."""
     if bellman.is_soft or not _follows_cheaply(bellman.mdp):
         # Following a policy would cost as much as a backup, which improves it too.
         stride, budget, goal = 8 << jnp.minimum(turn, 3), 32 << jnp.minimum(turn, 8), enough
@@ -152,18 +156,17 @@ def _relax(
             value = lax.fori_loop(1, stride, lambda _, v: bellman.policy_backup(system, v), value)
             return value, bellman.policy_backup(system, value)
 
-    def advance(
-        n: Array, state: tuple[Array, Array, Array, Array]
-    ) -> tuple[Array, Array, Array, Array]:
-        previous, value = sweeps(state[0])
+    def advance(n: Array, old: _Relaxed) -> _Relaxed:
+        previous, value = sweeps(old.value)
         change = _spread(bellman, value - previous)
-        return value, jnp.where(n == 0, change, state[1]), change, state[3] + stride
+        first_change = jnp.where(n == 0, change, old.first_change)
+        return _Relaxed(value, first_change, change, old.sweeps + stride)
 
     unknown = jnp.full_like(goal, jnp.inf)
     return repeat(
-        lambda _, state: active & (state[2] > goal) & (state[3] < budget),
+        lambda _, state: active & (state.last_change > goal) & (state.sweeps < budget),
         advance,
-        (value, unknown, unknown, jnp.int32(0)),
+        _Relaxed(value, unknown, unknown, jnp.int32(0)),
     )
 
 
@@ -193,9 +196,8 @@ def choose_method(mdp: MDP) -> Choice:
         )
     return Choice(
         "adaptive policy iteration",
-        f"With {size}, an exact evaluation of every policy would cost too much. Each gets "
-        "only as many "
-        "sweeps as pay, and a linear solve takes over if gamma makes them slow.",
+        f"With {size}, an exact evaluation of every policy would cost too much. Each gets only "
+        "as many sweeps as pay, and a linear solve takes over if gamma makes them slow.",
         "V = 0" if _follows_cheaply(mdp) else "a constant that is surely below V*",
     )
 

@@ -32,8 +32,8 @@ def average_reward(mdp: MDP, *, tol: Input = None, max_iterations: Input = None)
 
     Args:
         mdp: the model. After an end, reward is 0 forever.
-        tol: the most that the gain may be off. The default is as for the discounted solvers, with the
-            gain in place of the values.
+        tol: the most that the gain may be off. The default is as for the discounted solvers, with
+            the gain in place of the values.
         max_iterations: a limit on the sweeps; by default a million.
 
     Returns:
@@ -45,7 +45,7 @@ def average_reward(mdp: MDP, *, tol: Input = None, max_iterations: Input = None)
     """
     checks = check_model(mdp)
     stop = check_stop(checks, tol, max_iterations, mdp.dtype)
-    return report(_solve(mdp, Stop(*stop), checks.valid), mdp, limited=max_iterations is not None)
+    return report(_solve(mdp, stop, checks.valid), mdp, limited=max_iterations is not None)
 
 
 class _Search(NamedTuple):
@@ -65,19 +65,17 @@ def _solve(mdp: MDP, stop: Stop, valid: Array) -> Solution:
     one = jnp.ones((), mdp.dtype)
     frozen, stop = Bellman(lax.stop_gradient(mdp), one, valid), lax.stop_gradient(stop)
     end = _search(frozen, stop)
-    policy = frozen.choose(
-        end.value, 16 * roundoff(one) * (norm(end.value) + _scale(frozen.mdp, end))
-    )
-    gains, bias = _evaluate(
-        Bellman(mdp, one, valid).system(policy), end.sweeps, valid & ~end.unequal
-    )
+    scale = _scale(frozen.mdp, end)
+    policy = frozen.choose(end.value, 16 * roundoff(one) * (norm(end.value) + scale))
+    system = Bellman(mdp, one, valid).system(policy)
+    gains, bias = _evaluate(system, end.sweeps, valid & ~end.unequal)
 
     # The policy's own gain is far more accurate than the middle of the interval, if it was found.
     gain, is_found = (mdp.start * gains).sum(), jnp.isfinite(bias).all()
     inside = jnp.where(is_found, jnp.clip(gain, end.low, end.high), (end.low + end.high) / 2)
     gain = jnp.where(is_found, gain + lax.stop_gradient(inside - gain), inside)
     bound = lax.stop_gradient(jnp.maximum(end.high - gain, gain - end.low))
-    acceptable = frozen.bounds().acceptable(stop.tol, _scale(frozen.mdp, end))
+    acceptable = frozen.bounds().acceptable(stop.tol, scale)
     converged = end.reached | (end.stalled & (bound <= acceptable) & (bound < jnp.inf))
     failure = jnp.where(end.stalled, Status.PRECISION_LIMIT, Status.MAX_ITERATIONS)
     solution = Solution(

@@ -71,23 +71,18 @@ def _solve(
         advantages, rounding = frozen.advantages(fixed), frozen.rounding(fixed)
         change = frozen.best(advantages, mdp.terminal)
         value = frozen.pin(fixed + change)
-        error = norm(frozen.best(advantages + rounding, mdp.terminal) - change)
-        error += norm(change - frozen.best(advantages - rounding, mdp.terminal)) + 4 * unit * norm(
-            change
-        )
+        high = frozen.best(advantages + rounding, mdp.terminal)
+        low = frozen.best(advantages - rounding, mdp.terminal)
+        error = norm(high - change) + norm(change - low) + unit * (4 * norm(change) + norm(value))
         # The value comes from the accurate form above, and its derivative from the chosen action.
         q = bellman.q(later)
-        policy = (
-            bellman.greedy(q)
-            if bellman.is_soft
-            else first(frozen.ties(advantages, rounding, 4 * unit * norm(fixed)))
-        )
-        moving = bellman.pin(bellman.best(q, mdp.terminal) if bellman.is_soft else pick(q, policy))
-        value += moving - lax.stop_gradient(moving)
-        return value, (
-            *bellman.publish(value, policy),
-            error + unit * norm(lax.stop_gradient(value)),
-        )
+        if bellman.is_soft:
+            policy, moving = bellman.greedy(q), bellman.best(q, mdp.terminal)
+        else:
+            policy = first(frozen.ties(advantages, rounding, 4 * unit * norm(fixed)))
+            moving = pick(q, policy)
+        value += bellman.pin(moving - lax.stop_gradient(moving))
+        return value, (*bellman.publish(value, policy), error)
 
     last = bellman.pin(jnp.zeros_like(mdp.start) if final is None else final)
     _, (values, policies, errors) = lax.scan(decide, last, length=horizon, reverse=True)

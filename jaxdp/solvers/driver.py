@@ -97,9 +97,7 @@ def run(
         checks.require(
             gamma < 1, lambda: "a temperature needs gamma below 1, except in backward_induction"
         )
-    stop = Stop(
-        *arguments.check_stop(checks, options.get("tol"), options.get("max_iterations"), dtype)
-    )
+    stop = arguments.check_stop(checks, options.get("tol"), options.get("max_iterations"), dtype)
     start = Start(arguments.check_init(checks, options.get("init"), mdp), init_policy)
 
     highest = ceiling if is_traced(gamma) else gamma
@@ -112,9 +110,8 @@ def run(
         rows=check_count("history", options.get("history") or 0, least=0),
     )
     problem = _Problem(mdp, policy, gamma, temperature, start, stop, checks.valid)
-    return arguments.report(
-        _solve(method, problem, shape), mdp, limited=stop.max_iterations is not None
-    )
+    solution = _solve(method, problem, shape)
+    return arguments.report(solution, mdp, limited=stop.max_iterations is not None)
 
 
 def _may_retry(gamma: Input, stop: Stop) -> Input:
@@ -138,18 +135,16 @@ def _showing(solution: Solution, policy: Array) -> Solution:
     history = solution.history
     if history is not None:
         filled = ~jnp.isnan(history.residual).reshape((-1,) + (1,) * policy.ndim)
-        history = dataclasses.replace(
-            history, policy=jnp.where(filled, policy[None], unused(policy)[None])
-        )
+        rows = jnp.where(filled, policy[None], unused(policy)[None])
+        history = dataclasses.replace(history, policy=rows)
     return dataclasses.replace(solution, policy=policy, history=history)
 
 
 def _forward(method: Method, problem: _Problem, shape: _Shape) -> Solution:
     if problem.start.value is not None:
         guess = problem.start.value.astype(problem.mdp.dtype)
-        problem = problem._replace(
-            start=problem.start._replace(value=jnp.where(jnp.isfinite(guess), guess, 0))
-        )
+        guess = jnp.where(jnp.isfinite(guess), guess, 0)
+        problem = problem._replace(start=problem.start._replace(value=guess))
     if not shape.episodic:
         solution = _discounted(method, problem, shape, problem.valid)
     elif not shape.discounted:
@@ -159,9 +154,8 @@ def _forward(method: Method, problem: _Problem, shape: _Shape) -> Solution:
         solution = _discounted(method, problem, shape, problem.valid & ~near_one)
         needed = near_one
         if problem.gamma.dtype == jnp.float32:
-            needed |= _may_retry(problem.gamma, problem.stop) & (
-                solution.status == Status.PRECISION_LIMIT
-            )
+            fell_short = solution.status == Status.PRECISION_LIMIT
+            needed |= fell_short & _may_retry(problem.gamma, problem.stop)
         solution = when(needed, lambda: _episodic(method, problem, shape, needed), solution)
     return fail(solution, ~problem.valid, Status.INVALID_INPUT)
 

@@ -51,9 +51,8 @@ def evaluate_policy(
         counts_sweeps = options.get("history") or options.get("max_iterations") is not None
         method = "jacobi" if counts_sweeps else "linear"
     if method not in _METHODS:
-        raise ValueError(
-            f"method must be one of {', '.join(map(repr, _METHODS))}, found {method!r}"
-        )
+        known = ", ".join(map(repr, _METHODS))
+        raise ValueError(f"method must be one of {known}, found {method!r}")
     checks = check_model(mdp)
     policy = check_policy(checks, "policy", policy, mdp)
     return driver.run(_METHODS[method](), mdp, gamma, checks, policy=policy, **options)

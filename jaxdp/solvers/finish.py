@@ -37,9 +37,8 @@ def finish(
     value, (shift, bound, scale) = when(short, sharpen, (state.value, run.estimate))
 
     def conclude() -> tuple[Array, Array]:
-        return bellman.conclude(
-            *_guide(bellman, bounds, run, value, Estimate(shift, bound, scale)), short
-        )
+        guide, margin = _guide(bellman, bounds, run, value, Estimate(shift, bound, scale))
+        return bellman.conclude(guide, margin, short)
 
     if state.policy is None or bellman.is_episodic or _can_break_ties(bellman):
         policy, certified = conclude()
@@ -48,9 +47,8 @@ def finish(
     value += shift
     bound = jnp.where(shift == 0, jnp.minimum(bound, certified), bound)
 
-    allowed = jnp.where(
-        at_floor, bounds.acceptable(stop.tol, scale), bounds.target(stop.tol, scale)
-    )
+    target = bounds.target(stop.tol, scale)
+    allowed = jnp.where(at_floor, bounds.acceptable(stop.tol, scale), target)
     converged = run.reached | ((bound <= allowed) & (bound < jnp.inf))
     failure = jnp.where(run.stalled, Status.PRECISION_LIMIT, Status.MAX_ITERATIONS)
     value, policy = bellman.publish(value, policy)
@@ -72,9 +70,7 @@ def fail(solution: Solution, flag: Array, status: Status) -> Solution:
     blank = jax.tree.map(unused, solution)
     failed = dataclasses.replace(
         blank,
-        policy=blank.policy
-        if jnp.issubdtype(blank.policy.dtype, jnp.floating)
-        else 0 * blank.policy,
+        policy=0 * blank.policy,  # Actions become 0, a valid index. Probabilities stay NaN.
         status=jnp.int32(status),
         converged=jnp.bool_(False),
         error_bound=jnp.full_like(solution.error_bound, jnp.inf),
@@ -99,9 +95,8 @@ def _calm(bellman: Bellman, bounds: Bounds, run: Run, stop: Stop, active: Array)
     reading, value = run.state.reading, run.state.value
     if stop.tol is None and not is_single(value):  # Float64 has digits to spare: compile nothing.
         return value
-    swinging = (
-        (reading.low < 0) & (reading.high > 0) & (run.lowest > 4 * roundoff(value) * reading.scale)
-    )
+    swinging = (reading.low < 0) & (reading.high > 0)
+    swinging &= run.lowest > 4 * roundoff(value) * reading.scale
     spoils = run.lowest * bounds.horizon(reading) > bounds.acceptable(stop.tol, reading.scale) / 4
     return _settle(bellman, value, run.state.sweeps + 256, active & run.stalled & swinging & spoils)
 
@@ -133,11 +128,9 @@ def _guide(
     in_doubt = (first_best(advantages, margin) != first_best(advantages, 2 * estimate.bound)).any()
     in_doubt &= run.reached & (affordable > 16 * unit)
     budget = jnp.minimum(TIE_BREAK_WORK // bellman.mdp.work, 4 * run.state.sweeps + 256)
-    return when(
-        in_doubt,
-        lambda: (
-            _settle(bellman, value + estimate.shift, budget, in_doubt),
-            jnp.minimum(16 * unit * horizon, affordable),
-        ),
-        (value, margin),
-    )
+
+    def settled() -> tuple[Array, Array]:
+        exact = _settle(bellman, value + estimate.shift, budget, in_doubt)
+        return exact, jnp.minimum(16 * unit * horizon, affordable)
+
+    return when(in_doubt, settled, (value, margin))

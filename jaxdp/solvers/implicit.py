@@ -71,9 +71,8 @@ def _fixed_point_jvp(episodic: bool, primals: Any, tangents: Any) -> tuple[Array
     moved = {i: t for i, t in enumerate(jax.tree.leaves(tangents[0])) if _moves(t)}
 
     def residual(changed: dict[int, Array]) -> Array:
-        inputs = jax.tree.unflatten(
-            structure, [changed.get(i, leaf) for i, leaf in enumerate(leaves)]
-        )
+        current = [changed.get(i, leaf) for i, leaf in enumerate(leaves)]
+        inputs = jax.tree.unflatten(structure, current)
         return jnp.where(pinned, 0, operator_for(*inputs).system(policy).residual(value))
 
     _, push = jax.jvp(residual, ({i: leaves[i] for i in moved},), (moved,))
@@ -98,9 +97,8 @@ def solve_linear(system: System, b: Array, active: Array, *, transpose: bool = F
     def solver(transposed: bool) -> Any:
         def solve(_: Any, b: Array) -> Array:
             enough = 1e-11 * jnp.abs(b).max()
-            solved = linear.solve(
-                frozen._replace(rewards=b), active=active, enough=enough, transpose=transposed
-            )
+            system = frozen._replace(rewards=b)
+            solved = linear.solve(system, active=active, enough=enough, transpose=transposed)
             return jnp.where((b == 0).all(), 0, jnp.where(solved.ok & active, solved.x, jnp.nan))
 
         return solve

@@ -125,14 +125,12 @@ def iterate(
     state = method.start(bellman, start)
     unknown, no = state.residual, jnp.bool_(False)
     count = jnp.int32(0)
-    run = Run(
-        state, Estimate(jnp.zeros_like(unknown), unknown, unknown), count, no, no, unknown, count
-    )
+    estimate = Estimate(jnp.zeros_like(unknown), unknown, unknown)
+    run = Run(state, estimate, count, reached=no, stalled=no, lowest=unknown, lowest_at=count)
     carry = count, *per_lane(bellman.active, (run, _blank_history(rows, bellman, state)))
     if start.policy is not None and start.policy.ndim == 2:
-        carry = block(
-            carry
-        )  # Its successors may be deterministic, and a loop's carry has one shape.
+        # Later policies may be deterministic, and a loop's carry has one shape.
+        carry = block(carry)
     _, run, history = lax.while_loop(lambda carry: any_lane(unfinished(carry[1])), block, carry)
     return run, history
 

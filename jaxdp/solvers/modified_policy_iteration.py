@@ -66,7 +66,5 @@ def modified_policy_iteration(
     -4.98878
     """
     checks = check_model(mdp)
-    method = ModifiedPolicyIteration(
-        check_limit(checks, "evaluation_sweeps", evaluation_sweeps, least=1)
-    )
-    return driver.run(method, mdp, gamma, checks, **options)
+    count = check_limit(checks, "evaluation_sweeps", evaluation_sweeps, least=1)
+    return driver.run(ModifiedPolicyIteration(count), mdp, gamma, checks, **options)

@@ -22,9 +22,8 @@ class PolicyIteration(Method):
 
     def start(self, bellman: Bellman, start: Start) -> Iterate:
         # The value is only a guess for the linear solver, so it is not worth a policy's evaluation.
-        guess = (
-            jnp.zeros_like(bellman.mdp.start) if bellman.is_episodic else bellman.first_value(start)
-        )
+        zero = jnp.zeros_like(bellman.mdp.start)
+        guess = zero if bellman.is_episodic else bellman.first_value(start)
         return Iterate.first(guess, bellman.first_policy(start))
 
     def step(self, bellman: Bellman, state: Iterate, target: Array) -> Iterate:
@@ -37,9 +36,8 @@ class PolicyIteration(Method):
         if better.shape == policy.shape:
             stable |= (better == policy).all()
         reading = Reading.of(value, change)
-        return Iterate(
-            value, reading, reading.residual, state.sweeps + solved.sweeps + 1, stable, better
-        )
+        sweeps = state.sweeps + solved.sweeps + 1
+        return Iterate(value, reading, reading.residual, sweeps, stable, better)
 
     def limit(self, bellman: Bellman) -> Array:
         return jnp.int32(min(1000 + bellman.mdp.num_states * bellman.mdp.num_actions, 2**30))

@@ -26,9 +26,8 @@ def _equations(jaxpr: Any) -> Iterator[Any]:
 
 def _bytes(variable: Any) -> int:
     aval = variable.aval
-    return math.prod(getattr(aval, "shape", ())) * getattr(
-        getattr(aval, "dtype", None), "itemsize", 8
-    )
+    itemsize = getattr(getattr(aval, "dtype", None), "itemsize", 8)
+    return math.prod(getattr(aval, "shape", ())) * itemsize
 
 
 def chunk_size_for(jaxpr: Any, device: Any) -> int:
@@ -60,6 +59,5 @@ def tiled_order(count: int, shape: tuple[int, ...], lanes: int) -> np.ndarray:
 
 def in_order(results: Array, order: np.ndarray) -> Array:
     """Results `[chunks, lanes, ...]` for the settings in `order`, back in numerical order."""
-    return results.reshape(order.size, *results.shape[2:])[
-        np.argsort(order, axis=None).astype(np.int32)
-    ]
+    places = np.argsort(order, axis=None).astype(np.int32)
+    return results.reshape(order.size, *results.shape[2:])[places]

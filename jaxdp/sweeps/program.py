@@ -35,10 +35,11 @@ class Traced:
     def of(cls, fn: Callable[..., Any], axes: dict[str, Any]) -> "Traced":
         """Trace `fn` for the entries of these axes."""
         one = [jax.ShapeDtypeStruct((), axis.dtype) for axis in axes.values()]
-        trace = jax.make_jaxpr(
-            lambda *xs: fn(**dict(zip(axes, xs, strict=True))), return_shape=True
-        )
-        return cls(*trace(*one))
+
+        def by_position(*setting: Array) -> Any:
+            return fn(**dict(zip(axes, setting, strict=True)))
+
+        return cls(*jax.make_jaxpr(by_position, return_shape=True)(*one))
 
     def run(self, consts: list[Any], axes: list[Array], chunks: Array) -> list[Array]:
         """The results `[chunks, lanes, ...]` of the settings with the numbers `[chunks, lanes]`."""
@@ -84,9 +85,8 @@ class Program:
 
         def call(block: int) -> tuple[int, list[Array]]:
             with jax.enable_x64(x64):  # The caller may have set it for its own thread only.
-                return block, jax.block_until_ready(
-                    self.compiled(self.consts, axes, np.int32(block))
-                )
+                results = self.compiled(self.consts, axes, np.int32(block))
+                return block, jax.block_until_ready(results)
 
         if self.workers == 1:
             yield from map(call, blocks)
@@ -122,9 +122,8 @@ def compile_sweep(
     # One CPU device runs a small loop on one core, so there the blocks go to threads.
     workers = _cores() if len(devices) == 1 and devices[0].platform == "cpu" else 1
     ways = workers * len(devices)
-    lanes = balanced(
-        total, lanes or min(chunk_size_for(traced.jaxpr.jaxpr, devices[0]), -(-total // ways))
-    )
+    lanes = lanes or min(chunk_size_for(traced.jaxpr.jaxpr, devices[0]), -(-total // ways))
+    lanes = balanced(total, lanes)
     turns = -(-total // (lanes * len(devices)))
     # Enough blocks to share out and to report on, but each worth the cost of a call.
     blocks = min(turns, max(4 * workers, min(turns // 8, 256)))
@@ -154,9 +153,6 @@ def compile_sweep(
         jax.device_put(c if len(devices) == 1 else np.asarray(c), sharding)
         for c in traced.jaxpr.consts
     ]
-    compiled = (
-        jax.jit(block, in_shardings=sharding, out_shardings=sharding)
-        .lower(consts, axes, np.int32(0))
-        .compile()
-    )
+    jitted = jax.jit(block, in_shardings=sharding, out_shardings=sharding)
+    compiled = jitted.lower(consts, axes, np.int32(0)).compile()
     return Program(compiled, consts, traced.outputs, shape, block_size, min(workers, blocks))

@@ -74,9 +74,9 @@ def check_axes(axes: Mapping[str, Input]) -> dict[str, Any]:
         is_keys = isinstance(axis, jax.Array) and jnp.issubdtype(axis.dtype, jax.dtypes.prng_key)
         array = axis if is_keys else as_array(f"axis {name!r}", axis)
         check_shape(f"axis {name!r}", array, {"[n]": (None,)})
-        checked[name] = (
-            array if is_keys else array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
-        )
+        if not is_keys:
+            array = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+        checked[name] = array
     if (total := math.prod(map(len, checked.values()))) > 2**30:
         raise ValueError(f"axes make {total:,} settings, more than the limit of {2**30:,}")
     return checked

@@ -24,10 +24,8 @@ def sweep_table(results: Any, axes: Mapping[str, Input]) -> dict[str, np.ndarray
     shape = grids[0].shape
     table = {name: grid.ravel() for name, grid in zip(axes, grids, strict=True)}
     for path, leaf in jax.tree.leaves_with_path(results):
-        name, array = (
-            jax.tree_util.keystr(path, simple=True, separator=".") or "result",
-            np.asarray(leaf),
-        )
+        name = jax.tree_util.keystr(path, simple=True, separator=".") or "result"
+        array = np.asarray(leaf)
         if array.shape[: len(shape)] != shape:
             raise ValueError(
                 f"results must begin with the axes' shape {shape}, but {name} is {array.shape}"

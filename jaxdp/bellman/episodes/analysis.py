@@ -43,9 +43,8 @@ def analyse(mdp: MDP, gamma: Array, active: Array, *, may_gain: bool, may_cycle:
     kept, reach = graph.almost_surely(mdp, available, mdp.ending, may_rest, active)
     doomed = undiscounted & ~reach.states
     rest = first(jnp.where(may_rest[None], free, available))
-    safe = jnp.where(
-        may_rest | doomed, mdp.num_actions, jnp.where(reach.states, reach.action, rest)
-    )
+    onward = jnp.where(reach.states, reach.action, rest)
+    safe = jnp.where(may_rest | doomed, mdp.num_actions, onward)
 
     cycles = Cycles(jnp.bool_(False), jnp.bool_(False))
     mixed: Array | bool = False

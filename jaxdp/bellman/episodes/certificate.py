@@ -16,9 +16,8 @@ def error_bound(
 ) -> Array:
     """Bound `max|V* - value|`, given a policy that ends and about how many steps that takes."""
     advantages, rounding = bellman.advantages(value), bellman.rounding(value)
-    # An episode ends only once, so the rounding of a large last reward need not count at every
-    # step.
     mdp = bellman.mdp
+    # An episode ends only once, so the rounding of a large last reward counts only once.
     once = 4 * mdp.relative_error * norm(value)
     exits = bellman.leak + bellman.gamma * mdp.expect(mdp.terminal.astype(mdp.dtype))
     rounding -= once * jnp.pad(exits, ((0, 1), (0, 0))) * (1 - 2 * mdp.relative_error)
@@ -58,12 +57,10 @@ def _ceiling(bellman: Bellman, value: Array, steps: Array, excess: Array, active
         cap = mdp.largest(upper)
         cap = jnp.where(bellman.leak > 0, jnp.maximum(cap, 0), cap)
         moving = wanted[:-1]
-        capped = jnp.where(
-            (cap - upper[None] <= width) & (over[:-1] > 0), cap, jnp.minimum(moving, cap)
-        )
-        lifted = jnp.maximum(
-            upper, jnp.maximum(top(jnp.where(is_free, capped, moving)), wanted[-1])
-        )
+        is_near = (cap - upper[None] <= width) & (over[:-1] > 0)
+        capped = jnp.where(is_near, cap, jnp.minimum(moving, cap))
+        by_moving, by_stopping = top(jnp.where(is_free, capped, moving)), wanted[-1]
+        lifted = jnp.maximum(upper, jnp.maximum(by_moving, by_stopping))
         return lifted, ~(lifted == upper).all() | jnp.isnan(over).any()
 
     budget = min(10**5, max(1024, 2**28 // mdp.work))

@@ -41,9 +41,8 @@ def may_gain_forever(mdp: MDP) -> bool:
 def find_cycles(mdp: MDP, active: Array) -> Cycles:
     """Classify the cycles of a model. Quick unless an action that gains can be taken forever."""
     forever, suspect = _suspects(mdp, active)
-    return when(
-        suspect, lambda: _probe(mdp, forever, suspect), Cycles(jnp.bool_(False), jnp.bool_(False))
-    )
+    no = jnp.bool_(False)
+    return when(suspect, lambda: _probe(mdp, forever, suspect), Cycles(no, no))
 
 
 class _Probe(NamedTuple):
@@ -84,9 +83,8 @@ def _probe(mdp: MDP, forever: Array, active: Array) -> Cycles:
 
     def keeps_gaining(actions: Array) -> Array:
         gains = (mdp.rewards > 0).astype(mdp.dtype)
-        return graph.almost_surely(mdp, actions, gains, ~everywhere, active & ~end.gaining)[
-            1
-        ].states.any()
+        _, reach = graph.almost_surely(mdp, actions, gains, ~everywhere, active & ~end.gaining)
+        return reach.states.any()
 
     # A cycle with gains and no losses needs no arithmetic, however small the gains are.
     lossless = forever & (mdp.rewards >= 0)

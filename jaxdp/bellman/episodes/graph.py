@@ -90,9 +90,11 @@ def may_reach(mdp: MDP, states: Array, active: Array) -> Array:
 def may_follow(chain: MDP, states: Array, active: Array) -> Array:
     """The states that a chain may reach from these."""
     _, push = jax.vjp(lambda x: chain.expect(x)[0], jnp.zeros_like(chain.start))
-    return _until_unchanged(
-        lambda reached: reached | (push(reached.astype(chain.dtype))[0] > 0), states, active
-    )
+
+    def spread(reached: Array) -> Array:
+        return reached | (push(reached.astype(chain.dtype))[0] > 0)
+
+    return _until_unchanged(spread, states, active)
 
 
 def class_heads(chain: MDP, rank: Array, active: Array) -> Array:

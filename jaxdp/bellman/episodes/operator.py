@@ -48,9 +48,8 @@ class EpisodicBellman(Bellman):
 
     def _with_stop(self, table: Array, stopping: Array, at: Array | slice = slice(None)) -> Array:
         moving = jnp.where(self.rules.allowed[:, at], table, -jnp.inf)
-        return jnp.concatenate(
-            [moving, jnp.where(self.rules.may_stop[at], stopping, -jnp.inf)[None]]
-        )
+        stopping = jnp.where(self.rules.may_stop[at], stopping, -jnp.inf)
+        return jnp.concatenate([moving, stopping[None]])
 
     def advantages(self, value: Array) -> Array:
         return self._with_stop(super().advantages(value), -value)
@@ -76,16 +75,13 @@ class EpisodicBellman(Bellman):
 
     def system(self, policy: Array) -> System:
         if policy.ndim == 1:
-            stopped, moves = (
-                policy == self.stop,
-                jnp.where(policy == self.stop, self.rules.rest, policy),
-            )
+            stopped = policy == self.stop
+            moves = jnp.where(stopped, self.rules.rest, policy)
         else:
             stopped, moves = policy[-1] > 0, policy[:-1]
         chain = follow(self.mdp, moves)
-        return System(
-            chain, jnp.where(stopped, 0, self.gamma), jnp.where(stopped, 0, chain.rewards[0])
-        )
+        rewards = jnp.where(stopped, 0, chain.rewards[0])
+        return System(chain, jnp.where(stopped, 0, self.gamma), rewards)
 
     def evaluate(
         self, policy: Array, guess: Array, enough: Array, active: Array
@@ -128,9 +124,10 @@ class EpisodicBellman(Bellman):
         def attempt(n: Array, _: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             tried = _replace_where(jnp.broadcast_to(n > 0, rules.safe.shape), rules.safe, policy)
             system = self.system(tried)
-            solved = jax.vmap(lambda b: linear.solve(system._replace(rewards=b), active=active))(
-                jnp.stack([system.rewards, jnp.ones_like(system.rewards)])
-            )
+            # Its value, and the length of its episodes: both must be computable.
+            sides = jnp.stack([system.rewards, jnp.ones_like(system.rewards)])
+            solve = jax.vmap(lambda b: linear.solve(system._replace(rewards=b), active=active))
+            solved = solve(sides)
             return tried, solved.x[0], solved.ok.all()
 
         start = policy, jnp.zeros_like(self.mdp.start), ~active
@@ -188,16 +185,13 @@ class EpisodicBellman(Bellman):
             system = self.system(policy)._replace(rewards=jnp.ones_like(steps))
             solved = linear.solve(system, steps, active=live, enough=1e-4)
             steps = solved.x
-            saved = (
-                self._with_stop(self.leak * steps[None] - self.gamma * mdp.drift(steps), steps) - 1
-            )
-            saved = jnp.where(tied, saved, -jnp.inf)
+            fall = self.leak * steps[None] - self.gamma * mdp.drift(steps)
+            saved = jnp.where(tied, self._with_stop(fall, steps) - 1, -jnp.inf)
             margin = jnp.minimum(1 / 64 + 8 * roundoff(steps) * steps, 1 / 4)
             most = top(saved)
             # Saving more than -1 step is what makes the next policy end too.
-            better = jnp.where(
-                solved.ok & (most > -1 / 4), first(saved >= (most - margin)[None]), policy
-            )
+            ends = solved.ok & (most > -1 / 4)
+            better = jnp.where(ends, first(saved >= (most - margin)[None]), policy)
             return better, steps, solved.ok & (most > 2 * margin).any()
 
         start = policy, jnp.zeros_like(mdp.start), self.active
@@ -217,9 +211,8 @@ class EpisodicBellman(Bellman):
 
     def publish(self, value: Array, policy: Array) -> tuple[Array, Array]:
         rules = self.rules
-        return jnp.where(rules.doomed, -jnp.inf, value), jnp.where(
-            policy == self.stop, rules.rest, policy
-        )
+        policy = jnp.where(policy == self.stop, rules.rest, policy)
+        return jnp.where(rules.doomed, -jnp.inf, value), policy
 
 
 def _replace_where(states: Array, actions: Array, policy: Array) -> Array:
