@@ -22,9 +22,9 @@ from jaxdp.core.checks import (
 )
 from jaxdp.core.reductions import pick
 from jaxdp.models.base import MDP, STATIC, Table, model
-from jaxdp.models.rows import check_rows
-from jaxdp.models.rule import BLOCK_ENTRIES, Rule, Step
-from jaxdp.models.sparse import Lists, SparseMDP, check_lists, gather
+from jaxdp.models.rule import Rule, Step
+from jaxdp.models.sparse import SparseMDP, gather
+from jaxdp.models.survey import explain, survey, table_length
 
 TABLE_ENTRIES = 2**25
 """Up to this many transitions are stored by default: 400 MB in float64."""
@@ -93,57 +93,6 @@ class FunctionMDP(Table):
         )
 
 
-def _raw(rule: Rule, params: Any, numbers: Array, dtype: np.dtype) -> tuple[Array, ...]:
-    """The arguments of `check_lists` for these states."""
-    terminal, mask = rule.choices(params, numbers)
-    actions = rule.all_actions(numbers)
-    chances, successors, rewards = rule.rows(params, numbers, actions, mask & ~terminal[:, None])
-    # An impossible event may well compute nonsense, such as the logarithm of a negative stock.
-    rewards = jnp.where((chances == 0) & ~jnp.isfinite(rewards), 0, rewards)
-    return successors, chances.astype(dtype), rewards.astype(dtype), terminal, mask
-
-
-@functools.partial(jax.jit, static_argnames=("rule", "dtype", "tabulate"))
-def _survey(rule: Rule, params: Any, dtype: np.dtype, tabulate: bool) -> tuple[Lists, Array, Array]:
-    """Every state's checked lists, whether it is terminal, and whether its block passed."""
-
-    def compute(numbers: Array) -> tuple[Lists, Array, Array]:
-        checks = Checks()
-        successors, chances, rewards, terminal, mask = _raw(rule, params, numbers, dtype)
-        lists = check_lists(
-            checks, successors, chances, rewards, None, terminal, mask, rule.num_states
-        )
-        lists = lists._replace(reward_error=jnp.broadcast_to(lists.reward_error, numbers.shape))
-        if not tabulate:
-            lists = lists._replace(successors=None, probabilities=None)
-        return lists, terminal, jnp.broadcast_to(checks.valid, numbers.shape)
-
-    lists, terminal, passed = rule.in_blocks(compute, rule.num_actions)
-    return lists._replace(reward_error=lists.reward_error.max()), terminal, passed
-
-
-def _explain(rule: Rule, params: Any, dtype: np.dtype, begin: int) -> None:
-    """Raise the fault in the block that begins with this state."""
-    size = 1 + BLOCK_ENTRIES // (rule.num_actions * rule.num_events)
-    numbers = jnp.arange(begin, min(begin + size, rule.num_states), dtype=jnp.int32)
-    raw = _raw(rule, params, numbers, dtype)
-    successors, chances, rewards, terminal, mask = map(np.asarray, raw)
-    try:
-        check_rows(Checks(), "probabilities", chances, rewards, terminal, mask, begin)
-    except ValueError as error:
-        text = str(error).replace("action_mask", "feasible")
-        raise ValueError(f"step is invalid: {text}") from None
-    is_barred = ((rewards == -np.inf) & (chances > 0)).any(-1)
-    is_used = (mask & ~terminal[:, None] & ~is_barred)[..., None]
-    for s, a, e in np.argwhere((successors < 0) & (chances > 0) & is_used)[:1]:
-        found = rule.outcome(params, numbers[s], jnp.int32(a), jnp.int32(e))[1]
-        vector = "" if isinstance(rule.states, int) else f" = {rule.state(numbers[s])}"
-        raise ValueError(
-            f"step returns next_state {found} at state {begin + s}{vector}, action {a}, event {e}, "
-            f"which is outside states={rule.states}"
-        )
-
-
 def function_mdp(
     step: Step,
     params: Any = None,
@@ -188,19 +137,19 @@ def function_mdp(
     rule = Rule(step, feasible, terminal, space, num_actions, num_events)
     check_size(rule.num_states, max_states)
     if tabulate is None:
-        tabulate = rule.num_states * rule.num_actions * rule.num_events <= TABLE_ENTRIES
+        tabulate = rule.num_transitions <= TABLE_ENTRIES
     zero = np.int32(0)
     chance, _, reward = jax.eval_shape(rule.outcome, params, zero, zero, zero)
     dtype = precision(params, otherwise=precision(chance, reward))
 
     checks = Checks()
     start = checks.start(start, rule.num_states, dtype)
-    lists, is_terminal, passed = _survey(rule, params, dtype, tabulate)
+    length = table_length(rule, params, dtype) if tabulate else 0
+    lists, is_terminal, passed = survey(rule, params, dtype, length)
     if is_traced(passed):
         checks.require(passed, str)
     elif not (passed := np.asarray(passed)).all():
-        _explain(rule, params, dtype, int(passed.argmin()))
-        raise ValueError(f"step gives invalid transitions at or after state {passed.argmin()}")
+        explain(rule, params, dtype, int(passed.argmin()))
     shared = {"start": start, "terminal": is_terminal, "valid": checks.valid}
     if tabulate:
         return on_device(SparseMDP(**shared, **lists._asdict()))

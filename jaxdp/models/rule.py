@@ -33,6 +33,11 @@ class Rule(NamedTuple):
         """S."""
         return self.states if isinstance(self.states, int) else math.prod(self.states)
 
+    @property
+    def num_transitions(self) -> int:
+        """S times A times the number of events."""
+        return self.num_states * self.num_actions * self.num_events
+
     def state(self, number: Array) -> Array:
         """The state with this number, as the user's functions see it."""
         if isinstance(self.states, int):

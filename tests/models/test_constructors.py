@@ -107,3 +107,22 @@ def test_a_matrix_free_model_never_holds_all_its_transitions():
     mdp = jaxdp.envs.perishable_inventory(4, 8, tabulate=False)
     solve = jax.jit(lambda mdp: jaxdp.value_iteration(mdp, 0.9).value).lower(mdp).compile()
     assert solve.memory_analysis().temp_size_in_bytes < 2 * mdp.work  # A table takes 12 bytes each.
+
+
+def sell(ratio, stock, order, wanted):
+    chance = ratio**wanted * (1 - ratio) / (1 - ratio**600)
+    left = jnp.maximum(stock - wanted, 0)
+    return chance, jnp.minimum(left + order, 59), jnp.minimum(stock, wanted) - 0.01 * wanted
+
+
+def test_events_that_all_lead_to_one_state_share_an_entry_and_keep_their_rewards():
+    mdp = jaxdp.function_mdp(sell, 0.99, states=60, num_actions=30, num_events=600)
+    stock, order, wanted = np.indices((60, 30, 600))
+    chance, successor, reward = map(np.asarray, sell(0.99, stock, order, wanted))
+    expected = np.zeros((60, 30, 60))
+    np.add.at(expected, (stock, order, successor), chance)
+
+    transitions, rewards = jaxdp.to_dense(mdp)
+    assert mdp.row_length == 60  # Any demand of 59 or more empties the shelf.
+    np.testing.assert_allclose(transitions, expected, rtol=1e-12)
+    np.testing.assert_allclose(rewards, (chance * reward).sum(-1), rtol=1e-12)
