@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
@@ -18,9 +18,28 @@ M = TypeVar("M")
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def model(cls: type[M]) -> type[M]:
-    """Make a class an immutable pytree. Its fields are leaves, unless marked with `STATIC`."""
-    frozen = dataclasses.dataclass(frozen=True, repr=False, eq=False)(cls)
-    return jax.tree_util.register_dataclass(frozen)
+    """Make a class an immutable pytree. Its fields are leaves, unless marked with `STATIC`.
+
+    `register_dataclass` will not do. It gives two classes with like fields equal tree structures,
+    so on a collision of their hashes `jit` runs the code of one for the other.
+    """
+    frozen: Any = dataclasses.dataclass(frozen=True, repr=False, eq=False)(cls)
+    static = [field.name for field in dataclasses.fields(frozen) if field.metadata == STATIC]
+    leaves = [field.name for field in dataclasses.fields(frozen) if field.name not in static]
+    keys = [jax.tree_util.GetAttrKey(name) for name in leaves]
+
+    def flatten(self: M) -> tuple[list[Any], tuple[Any, ...]]:
+        return [getattr(self, n) for n in leaves], tuple(getattr(self, n) for n in static)
+
+    def flatten_with_keys(self: M) -> tuple[list[Any], tuple[Any, ...]]:
+        children, constants = flatten(self)
+        return list(zip(keys, children, strict=True)), constants
+
+    def unflatten(constants: tuple[Any, ...], children: Iterable[Any]) -> M:
+        return frozen(**dict(zip(static + leaves, (*constants, *children), strict=True)))
+
+    jax.tree_util.register_pytree_with_keys(frozen, flatten_with_keys, unflatten, flatten)
+    return frozen
 
 
 STATIC = {"static": True}

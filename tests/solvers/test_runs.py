@@ -1,5 +1,7 @@
 """History, warm starts, policies and limits."""
 
+import itertools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,9 @@ import pytest
 
 import jaxdp
 from jaxdp import Status, reference
+from jaxdp.solvers.automatic import Adaptive
+from jaxdp.solvers.policy_iteration import PolicyIteration
+from jaxdp.solvers.value_iteration import GaussSeidel, Jacobi
 
 GRID = jaxdp.envs.gridworld(4, 4, slip=0.1)
 ARRAYS = reference.gridworld(4, 4, 0.1)
@@ -126,3 +131,10 @@ def test_a_second_eager_call_with_other_numbers_compiles_nothing(compilations):
 def test_a_solution_and_a_model_print_as_a_summary():
     assert str(jaxdp.solve(GRID, 0.9)).startswith("Solution(CONVERGED, error_bound=")
     assert str(GRID) == "GridMDP(16 states, 4 actions, up to 3 successors, float64)"
+
+
+def test_jit_cannot_take_one_method_for_another():
+    """Its cache compares tree structures, and these methods have no fields to tell them apart."""
+    methods = Jacobi(), GaussSeidel(), PolicyIteration(), Adaptive()
+    for one, other in itertools.combinations(methods, 2):
+        assert jax.tree.structure(one) != jax.tree.structure(other)
