@@ -10,7 +10,7 @@ import numpy as np
 from jaxdp.files.writing import FORMULA
 
 _TRUE, _FALSE = "('1', '1.0', 'true', 't', 'yes', 'y')", "('0', '0.0', 'false', 'f', 'no', 'n')"
-_SPACE = "' \t\r\n\u00a0\u202f\u200b\ufeff'"
+_SPACE = " \t\r\n\u00a0\u202f\u200b\ufeff"
 
 
 class Cells:
@@ -41,7 +41,7 @@ class Cells:
         header, places = _find_header(top, names, required)
         source.create_view("source")
         quoted = ['"' + name.replace('"', '""') + '"' for name in source.columns]
-        text = [f"nullif(trim({name}::VARCHAR, {_SPACE}), '')" for name in quoted]
+        text = [_trimmed(f"{name}::VARCHAR") for name in quoted]
         unnamed = [text[i] for i in range(len(top[header])) if not any(top[header][i:])]
         selected = [f"{text[i]} AS {name}" for name, i in places.items()]
         selected.append(f"coalesce({', '.join([*unnamed, 'NULL'])}) AS stray")
@@ -140,6 +140,12 @@ class Cells:
         join = "SELECT labels.rowid AS x FROM cells JOIN labels ON {} = label ORDER BY cells.rowid"
         places = [np.asarray(self.sql(join.format(word)).fetchnumpy()["x"]) for word in words]
         return self.sql("FROM labels").fetchnumpy()["label"].tolist(), places
+
+
+def _trimmed(text: str) -> str:
+    """Testing first pays: DuckDB's `trim` costs ten times as much as the test."""
+    has_space = f"regexp_matches({text}, '[{_SPACE}]')"
+    return f"nullif(CASE WHEN {has_space} THEN trim({text}, '{_SPACE}') ELSE {text} END, '')"
 
 
 def _number(column: str) -> str:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxdp.models.base import MDP
 
@@ -40,6 +40,7 @@ class System(NamedTuple):
     def diagonal(self) -> Array:
         """The diagonal of `I - discount * P`, as a sum that keeps a tiny chance of leaving."""
         numbers = jnp.arange(self.chain.num_states, dtype=self.chain.dtype)
+        numbers = lax.optimization_barrier(numbers)  # Or XLA folds it into huge constants.
         leaving = self.chain.drift(numbers, lambda step: (step != 0).astype(step.dtype))[0]
         return self.leak + self.discount * leaving
 
@@ -49,6 +50,6 @@ class System(NamedTuple):
         Columns are computed all at once, or one by one to save memory.
         """
         identity = jnp.eye(self.chain.num_states, dtype=self.chain.dtype)
-        columns = jax.vmap(self.carry)(identity) if at_once else jax.lax.map(self.carry, identity)
+        columns = jax.vmap(self.carry)(identity) if at_once else lax.map(self.carry, identity)
         moves = columns.T * (1 - identity)
         return jnp.diag(self.leak + moves.sum(1)) - moves
