@@ -48,14 +48,25 @@ def agreement(dtype: Any) -> Figures:
     return {f"largest error, {dtype.__name__}": f"{errors}; within every bound"}
 
 
+def _streaming_rate() -> float:
+    """GB/s read and written by adding 1 to a large array, in place so that nothing is allocated."""
+    add, array = jax.jit(lambda x: x + 1, donate_argnums=0), jnp.zeros(2**27)
+
+    def one_pass() -> jax.Array:
+        nonlocal array
+        array = add(array)
+        return array
+
+    return 2 * array.nbytes / warm(one_pass) / 1e9
+
+
 def bandwidth() -> Figures:
     """One backup of 10^7 states, counting each array that it must read or write once."""
     mdp = jaxdp.sparse_mdp(*random_sparse(10**7, 4, 4))
     backup = partial(jax.jit(type(mdp).backup), mdp, mdp.start, jnp.asarray(0.99))
     rate = (size(mdp) + mdp.start.nbytes) / warm(backup) / 1e9
-    array = jnp.zeros(2**27)
-    copy = 2 * array.nbytes / warm(lambda: array + 1) / 1e9
-    share = f"{rate / copy:.0%} of a plain copy's {copy:.0f} GB/s"
+    most = _streaming_rate()
+    share = f"{rate / most:.0%} of the {most:.0f} GB/s of a plain pass"
     return {"backup, sparse, 10^7 states": f"{rate:.1f} GB/s, {share}"}
 
 
