@@ -150,11 +150,15 @@ def _relax(
             value = bellman.backups(value, stride - 1, in_any_order=True)
             return value, bellman.backup(value)
     else:
-        stride, budget = jnp.where(turn < 6, 4, 10).astype(jnp.int32), jnp.int32(40)
+        stride, budget = jnp.where(turn < 6, 4, 20).astype(jnp.int32), jnp.int32(40)
+
+        def twice(_: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+            # Two vectors take turns as input and output. With one, XLA copies it after each sweep.
+            between = bellman.policy_backup(system, pair[1])
+            return between, bellman.policy_backup(system, between)
 
         def sweeps(value: Array) -> tuple[Array, Array]:
-            value = lax.fori_loop(1, stride, lambda _, v: bellman.policy_backup(system, v), value)
-            return value, bellman.policy_backup(system, value)
+            return lax.fori_loop(0, stride // 2, twice, (value, value))
 
     def advance(n: Array, old: _Relaxed) -> _Relaxed:
         previous, value = sweeps(old.value)
