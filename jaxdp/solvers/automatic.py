@@ -150,7 +150,8 @@ def _relax(
             value = bellman.backups(value, stride - 1, in_any_order=True)
             return value, bellman.backup(value)
     else:
-        stride, budget = jnp.where(turn < 6, 4, 20).astype(jnp.int32), jnp.int32(40)
+        # A model that mixes well is done in a few turns. After those, test the change less often.
+        stride, budget = jnp.clip(2 * (turn - 4), 4, 20), jnp.int32(40)
 
         def twice(_: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
             # Two vectors take turns as input and output. With one, XLA copies it after each sweep.
