@@ -24,7 +24,7 @@ def _runs(suite: Suite) -> list[Any]:
 
 
 def _device() -> str:
-    return importlib.import_module(_SUITES).describe_device()
+    return importlib.import_module("jaxdp.cli.runtime").describe_devices()
 
 
 def _environment() -> str:

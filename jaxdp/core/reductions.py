@@ -34,9 +34,14 @@ def first(flags: Array) -> Array:
     return action
 
 
+def near_best(table: Array, margin: Array | float) -> Array:
+    """Flags for the actions within `margin` of the largest entry: `[A, S] -> [A, S]`."""
+    return table >= (top(table) - margin)[None]
+
+
 def first_best(table: Array, margin: Array | float = 0.0) -> Array:
     """The first action within `margin` of the largest entry: `[A, S] -> [S]`."""
-    return first(table >= (top(table) - margin)[None])
+    return first(near_best(table, margin))
 
 
 def pick(table: Array, action: Array) -> Array:

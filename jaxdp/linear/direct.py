@@ -24,8 +24,8 @@ def _inverse(matrix: Array) -> Array:
     return lax.fori_loop(0, len(matrix), eliminate, matrix)
 
 
-def refine_directly(matrix: Array, apply: Operator, b: Array) -> tuple[Array, Array]:
-    """The solution, and the passes that refining it took."""
+def refine_directly(matrix: Array, apply: Operator, b: Array) -> tuple[Array, Array, Array]:
+    """The solution, its residual, and the passes that refining it took."""
     inverse = _inverse(matrix)
 
     def refine(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -35,4 +35,5 @@ def refine_directly(matrix: Array, apply: Operator, b: Array) -> tuple[Array, Ar
         return x, b - apply(x)
 
     rounds = 3 if is_single(b) else 2
-    return lax.fori_loop(0, rounds, refine, (jnp.zeros_like(b), b))[0], jnp.int32(rounds)
+    x, residual = lax.fori_loop(0, rounds, refine, (jnp.zeros_like(b), b))
+    return x, residual, jnp.int32(rounds)

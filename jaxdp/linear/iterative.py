@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.core.lanes import repeat, when
+from jaxdp.core.lanes import repeat, select, when
 from jaxdp.core.reductions import roundoff
 from jaxdp.linear.system import Operator
 
@@ -55,8 +54,7 @@ def refine_iteratively(
                 carry, size, residual / error, goal(x) / error / 4, length, slow
             )
             tried = measured(x + error * columns * step)
-            keep = tried[2] < error / 2
-            return jax.tree.map(lambda p, q: jnp.where(keep, p, q), tried, swept), count
+            return select(tried[2] < error / 2, tried, swept), count
 
         (x, residual, error), count = when(slow, accelerate, (swept, jnp.int32(0)))
         at_floor = (error > old.error / 2) & (error <= 32 * unit * size(x))

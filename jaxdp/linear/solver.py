@@ -45,8 +45,8 @@ def solve(
     chex.assert_shape(b, (system.chain.num_states,))
     apply, size = _operator(system, transpose)
     if len(b) <= DIRECT_STATES:
-        x, sweeps = _directly(system, transpose, at_once=True)
-        return Solved(x, size(b - apply(x)) <= _tolerance(b, size, enough), sweeps)
+        x, residual, sweeps = _directly(system, transpose, at_once=True)
+        return Solved(x, size(residual) <= _tolerance(b, size, enough), sweeps)
 
     # Dividing each equation by its diagonal takes the waiting out of a state that is slow to leave.
     # In the transposed system that scales the unknowns.
@@ -85,7 +85,7 @@ def _tolerance(b: Array, size: Operator, enough: Array | float) -> Array:
     return jnp.maximum(enough, (4e-3 if is_single(b) else 1e-6) * size(b))
 
 
-def _directly(system: System, transpose: bool, *, at_once: bool) -> tuple[Array, Array]:
+def _directly(system: System, transpose: bool, *, at_once: bool) -> tuple[Array, Array, Array]:
     matrix = system.matrix(at_once=at_once)
     apply, _ = _operator(system, transpose)
     return refine_directly(matrix.T if transpose else matrix, apply, system.rewards)

@@ -9,7 +9,7 @@ from jaxdp.bellman.bounds import Reading
 from jaxdp.bellman.operator import Bellman, Start
 from jaxdp.core.checks import Input
 from jaxdp.core.lanes import repeat, when
-from jaxdp.core.reductions import first, norm, peak, pick, roundoff, top
+from jaxdp.core.reductions import first, near_best, norm, peak, pick, roundoff
 from jaxdp.core.solution import Solution
 from jaxdp.linear import System
 from jaxdp.models.base import MDP, model
@@ -110,7 +110,7 @@ def _follows_cheaply(mdp: MDP) -> bool:
 
 def _by_turns(q: Array, margin: Array, turn: Array) -> Array:
     """A greedy policy that prefers action `turn`, modulo A, among those that tie."""
-    tied, action = q >= (top(q) - margin)[None], turn % len(q)
+    tied, action = near_best(q, margin), turn % len(q)
     return jnp.where(tied[action], action, first(tied))
 
 

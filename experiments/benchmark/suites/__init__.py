@@ -39,8 +39,3 @@ def peak() -> str:
 def size(tree: Any) -> int:
     """The bytes of all arrays."""
     return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
-
-
-def describe_device() -> str:
-    """The device that JAX uses."""
-    return f"{jax.device_count()} x {jax.devices()[0].device_kind}"

@@ -11,7 +11,7 @@ from jaxdp.bellman.bounds import Bounds
 from jaxdp.bellman.episodes import certificate, graph
 from jaxdp.bellman.operator import Bellman, Start
 from jaxdp.core.lanes import repeat, when
-from jaxdp.core.reductions import first, norm, one_hot, pick, roundoff, top
+from jaxdp.core.reductions import first, first_best, near_best, norm, one_hot, pick, roundoff, top
 from jaxdp.linear import System
 from jaxdp.models.base import MDP
 from jaxdp.models.chain import follow
@@ -88,8 +88,7 @@ class EpisodicBellman(Bellman):
     ) -> tuple[Array, Array]:
         """Stays below V* if the guess does: a value that overshoots would stick in a free cycle."""
         # A greedy policy stalls only on ties, so other tied actions can mend it at no loss.
-        advantages = self.advantages(guess)
-        tied = advantages >= (top(advantages) - 16 * roundoff(guess) * norm(guess))[None]
+        tied = near_best(self.advantages(guess), 16 * roundoff(guess) * norm(guess))
         policy = self.repair(policy, self._progressing(tied, active))
         solved = linear.solve(self.system(policy), guess, active=active)
         is_rising = (self.gamma == 1) | self.rules.sticky
@@ -191,7 +190,7 @@ class EpisodicBellman(Bellman):
             most = top(saved)
             # Saving more than -1 step is what makes the next policy end too.
             ends = solved.ok & (most > -1 / 4)
-            better = jnp.where(ends, first(saved >= (most - margin)[None]), policy)
+            better = jnp.where(ends, first_best(saved, margin), policy)
             return better, steps, solved.ok & (most > 2 * margin).any()
 
         start = policy, jnp.zeros_like(mdp.start), self.active
