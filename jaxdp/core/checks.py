@@ -4,8 +4,13 @@ Concrete inputs are handled by NumPy, which compiles nothing and stays concrete 
 The same lines run on `jax.numpy` when an input is traced.
 """
 
+import contextlib
+import functools
+import math
 import operator
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import chex
@@ -14,6 +19,11 @@ import jax.numpy as jnp
 import numpy as np
 
 MAX_STATES = 10**7
+
+_MEMORY_VARIABLE = "JAXDP_MAX_BYTES"
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_UNKNOWN_MEMORY = 2**40
+"""The limit where the system does not tell its memory: more than a workstation has."""
 
 Input = Any
 """An array as a caller gives it: NumPy, JAX, a tracer, a number or nested lists."""
@@ -103,6 +113,53 @@ def check_size(num_states: int, max_states: int = MAX_STATES) -> None:
         )
     if num_states >= 2**31 - 1:
         raise ValueError(f"the model has {num_states:,} states, too many for 32-bit state numbers")
+
+
+def check_memory(what: str, num_bytes: int) -> None:
+    """Refuse a call that needs more memory than the limit, before anything is allocated for it.
+
+    The limit is `JAXDP_MAX_BYTES`, or else the memory of the host or of its accelerators together,
+    whichever is larger.
+    """
+    if setting := os.environ.get(_MEMORY_VARIABLE):
+        try:
+            limit = float(setting)
+        except ValueError:
+            limit = math.nan
+        if not limit > 0:
+            raise ValueError(
+                f"{_MEMORY_VARIABLE} must be a positive number, such as 8e9, found {setting!r}"
+            )
+    elif num_bytes > (limit := _host_memory()):
+        stats = [device.memory_stats() or {} for device in jax.local_devices()]
+        limit = max(limit, sum(each.get("bytes_limit", 0) for each in stats))
+    if num_bytes > limit:
+        raise ValueError(
+            f"{what} would need {_in_units(num_bytes)} of memory, more than the limit of "
+            f"{_in_units(int(limit))}; set the environment variable {_MEMORY_VARIABLE} to a higher "
+            "number of bytes to try anyway"
+        )
+
+
+@functools.cache
+def _host_memory() -> float:
+    """The bytes of physical memory, or the container's share of them."""
+    try:
+        limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    except (AttributeError, ValueError, OSError):
+        return _UNKNOWN_MEMORY
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # The file is missing, or says "max".
+            limits.append(int(Path(path).read_text(encoding="ascii")))
+    return min(limits)
+
+
+def _in_units(num_bytes: int) -> str:
+    for unit, size in (("TB", 10**12), ("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
+        if num_bytes >= size:
+            whole, tenths = divmod(10 * int(num_bytes) // size, 10)
+            return f"{whole:,}.{tenths} {unit}"
+    return f"{num_bytes} bytes"
 
 
 def sum_tolerance(length: Input) -> Input:

@@ -1,0 +1,102 @@
+"""Tracing a Python function afresh, into a value that is equal whenever the trace is.
+
+`jit` recognises a function by its identity, so it misses a changed global and compiles an equal
+copy again. A `Traced` passed to `jit` as an argument is recognised by what it computes.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Jaxpr
+
+from jaxdp.core.checks import on_device
+from jaxdp.core.content import Content, Described
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Program(Described):
+    """The operations of a trace, without the arrays that it captured. Hashable."""
+
+    jaxpr: Any
+    """Takes the captured arrays, and then the leaves of the arguments."""
+    outputs: Any
+    """The results, as a pytree of `jax.ShapeDtypeStruct`."""
+    content: Content
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self.content == other.content
+
+    def __hash__(self) -> int:
+        return hash(self.content.digest)
+
+    def __repr__(self) -> str:
+        return f"Program({self.content.digest.hex()[:12]})"
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclasses.dataclass(frozen=True, eq=False)
+class Traced:
+    """A function as it was when traced: a callable pytree whose leaves are the captured arrays."""
+
+    program: Program
+    captured: tuple[Any, ...]
+
+    def __call__(self, *args: Any) -> Any:
+        """The results for arguments of the shapes and types that were traced."""
+        flat = jax.core.eval_jaxpr(self.program.jaxpr, (), *self.captured, *jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(self.program.outputs), flat)
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], Program]:
+        return self.captured, self.program
+
+    @classmethod
+    def tree_unflatten(cls, program: Program, captured: Any) -> "Traced":
+        return cls(program, tuple(captured))
+
+
+def trace(function: Callable[..., Any], *args: Any) -> Traced:
+    """Trace `function` now, for pytrees of arrays or of `jax.ShapeDtypeStruct`.
+
+    Later changes to what it reads do not reach the result. What it hands to `jit` or to JAX's
+    control flow is cached by JAX, under JAX's rules.
+
+    >>> scale = np.array([1.0, 2.0])
+    >>> before = trace(lambda x: x * scale, 1.0)
+    >>> scale[0] = 5
+    >>> after = trace(lambda x: x * scale, 1.0)
+    >>> before.program == after.program, before(1.0).tolist(), after(1.0).tolist()
+    (True, [1.0, 2.0], [5.0, 2.0])
+    """
+
+    def afresh(*args: Any) -> Any:  # A new function, which no cache has seen.
+        return function(*args)
+
+    closed, outputs = jax.make_jaxpr(afresh, return_shape=True)(*args)
+    inner = closed.jaxpr
+    jaxpr = Jaxpr(
+        (),
+        [*inner.constvars, *inner.invars],
+        inner.outvars,
+        inner.eqns,
+        inner.effects,
+        inner.debug_info.with_unknown_names(),
+    )
+    content = Content.of(jaxpr, jax.tree.structure(args), jax.tree.structure(outputs))
+    return Traced(Program(jaxpr, outputs, content), snapshot(tuple(closed.consts)))
+
+
+def snapshot(tree: Any) -> Any:
+    """The same pytree, with copies on the device in place of NumPy arrays, which can change."""
+    return jax.tree.map(lambda x: on_device(np.array(x)) if isinstance(x, np.ndarray) else x, tree)
+
+
+def digest(tree: Any) -> str:
+    """A hash of a concrete pytree, such as a `Traced` or a model, that is the same in any process.
+
+    It covers the structure, every program in it and every array. Where something in it cannot be
+    described, no two digests agree, so that nothing is taken for unchanged that may have changed.
+    """
+    return Content.of(*jax.tree.flatten(tree)).portable_digest()
