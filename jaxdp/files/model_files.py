@@ -15,24 +15,49 @@ from jaxdp.files.table_writer import write_table
 from jaxdp.models.base import MDP
 
 
-def load(path: str | os.PathLike[str], *, max_states: int = MAX_STATES) -> Labelled:
+def load(
+    path: str | os.PathLike[str],
+    *,
+    rewards: str | os.PathLike[str] | None = None,
+    pay_terminal: bool | None = None,
+    max_states: int = MAX_STATES,
+) -> Labelled:
     """Read a model from a table (CSV or Parquet) or from an `.npz` that `save` wrote.
 
     A table has one row for each transition, in the columns `state, action, next_state, probability,
     reward`, and optionally `done` and `start`. Labels may be any numbers or words.
 
+    Args:
+        path: the file. A CSV file may be compressed, as `.gz`, `.bz2` or `.xz`.
+        rewards: a second table, in place of the `reward` column. Its columns are `state, reward`,
+            `state, action, reward` or `state, action, next_state, reward`.
+        pay_terminal: with rewards by state, whether a terminal state pays its reward in one last
+            step, or is worth 0.
+        max_states: larger models are refused.
+
     Returns:
         `.mdp`, with `.states` and `.actions`: the file's labels in ascending order, so that
         `value[i]` belongs to `states[i]`.
     """
-    path = Path(path)
-    if not path.is_file():
-        raise FileNotFoundError(f"there is no file {str(path)!r}")
-    read = read_archive if path.suffix.lower() == ".npz" else read_table
+    path = _existing(path)
+    other = None if rewards is None else _existing(rewards)
     try:
-        return read(path, max_states)
+        if path.suffix.lower() != ".npz":
+            return read_table(path, max_states, other, pay_terminal)
+        if other is not None:
+            raise ValueError("it holds its own rewards; a table of rewards goes with a table")
+        return read_archive(path, max_states)
     except ValueError as error:
         raise ValueError(f"{path.name}: {error}") from None
+
+
+def _existing(name: str | os.PathLike[str]) -> Path:
+    if not isinstance(name, str | os.PathLike):
+        raise ValueError(f"expected the path of a file, found {type(name).__name__}")
+    path = Path(name).expanduser()
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no file {str(path)!r}")
+    return path
 
 
 def save(
@@ -44,8 +69,8 @@ def save(
 ) -> None:
     """Write a model as `.npz`, `.csv` or `.parquet`, whole or not at all.
 
-    An `.npz` gives back exactly the same arrays. A table lists each transition with its action's
-    expected reward, and gives back the same values up to rounding.
+    An `.npz` gives back exactly the same arrays. A table lists each transition with its reward,
+    and gives back the same values up to rounding.
 
     Args:
         path: the file. Its suffix picks the format.
@@ -53,7 +78,7 @@ def save(
         states: labels for the states; by default their numbers.
         actions: labels for the actions.
     """
-    path = Path(path)
+    path = Path(path).expanduser()
     if isinstance(mdp, Labelled):
         states = mdp.states if states is None else states
         actions = mdp.actions if actions is None else actions

@@ -1,87 +1,177 @@
 """A model from a table with one row for each transition."""
 
+import contextlib
 import re
-import tempfile
+import unicodedata
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxdp.core.checks import check_size
-from jaxdp.files.cells import Cells
+from jaxdp.files.cells import Cells, open_cells
 from jaxdp.files.labelled import Labelled
+from jaxdp.files.labels import read_labels
+from jaxdp.files.reward_table import look_up
 from jaxdp.models.transitions import Transitions, build
 
 _COLUMNS = {
-    "state": ("state", "idstatefrom"),
+    "state": ("state", "statefrom", "fromstate", "idstatefrom", "idstate"),
     "action": ("action", "idaction"),
-    "next_state": ("nextstate", "idstateto"),
+    "next_state": ("nextstate", "stateto", "tostate", "idstateto"),
     "probability": ("probability", "prob"),
     "reward": ("reward",),
-    "done": ("done", "isdone", "terminated", "terminal"),
+    "done": ("done", "isdone", "episodedone", "terminated", "terminal", "isterminal"),
     "start": ("start",),
     "idoutcome": ("idoutcome",),
 }
-"""Each column's spellings, in lower case and without punctuation. The first five are required."""
+_TERMINAL_COLOUR = re.compile("\x1b\\[[0-9;]*m")
+_KEYS = ("state", "action", "next_state")
+_LIKE_DONE = re.compile(
+    r"done|termina|absorb|final|finish|game.?over|(^|[\W_]|is|episode)end", re.I
+)
 
 
-def read_table(path: Path, max_states: int) -> Labelled:
-    """Read CSV or Parquet."""
-    import duckdb  # noqa: PLC0415, importing jaxdp loads no table library
+class _Names(NamedTuple):
+    """The labels of a model."""
 
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
-        raise ValueError("it is a spreadsheet; export it as CSV")
+    states: list[Any]
+    actions: list[Any]
+
+    def describe(self, state: int, action: int | None = None, next_state: int | None = None) -> str:
+        text = f"state {self.states[state]!r}"
+        text += "" if action is None else f", action {self.actions[action]!r}"
+        return text + ("" if next_state is None else f", next_state {self.states[next_state]!r}")
+
+
+def read_table(
+    path: Path, max_states: int, rewards: Path | None = None, pay_terminal: bool | None = None
+) -> Labelled:
+    """Read CSV or Parquet, with the rewards in a column or in a second table."""
+    required = [*_KEYS, "probability", *["reward"] * (rewards is None)]
+    with contextlib.ExitStack() as stack:
+        cells = stack.enter_context(open_cells(path, _COLUMNS, required))
+        _check_columns(cells)
+        if rewards is None:
+            return _model(cells, max_states)
+        if "reward" in cells.names:
+            raise ValueError(
+                "it has a reward column, and a table of rewards is given too; keep one"
+            )
+        with _naming(rewards):
+            other = stack.enter_context(open_cells(rewards, _COLUMNS, ["state", "reward"]))
+            if "next_state" in other.names and "action" not in other.names:
+                raise ValueError("it has a column next_state, and so needs a column action")
+            for column in set(_KEYS) & set(other.names):
+                other.require(column)
+            (paid,) = other.numbers("reward")
+        return _model(cells, max_states, _Rewards(other, paid, pay_terminal))
+
+
+class _Rewards(NamedTuple):
+    """A table of rewards."""
+
+    cells: Cells
+    paid: np.ndarray
+    pay_terminal: bool | None
+
+
+@contextlib.contextmanager
+def _naming(rewards: Path) -> Iterator[None]:
     try:
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            duckdb.connect(
-                config={"autoinstall_known_extensions": False, "temp_directory": folder}
-            ) as database,
-        ):
-            database.execute("SET enable_progress_bar = false")
-            if path.suffix.lower() != ".parquet":  # DuckDB takes only one kind of line ending.
-                text, path = path.read_text(encoding="utf-8-sig"), Path(folder, "table.csv")
-                path.write_text(text, encoding="utf-8", newline="\n")
-                del text
-            return _model(Cells(database, path, _COLUMNS, required=5), max_states)
-    except UnicodeDecodeError:
-        raise ValueError("it is not UTF-8 text; save it as CSV UTF-8") from None
-    except duckdb.Error as error:
-        reason = " ".join(re.split("Possible|The search space", str(error))[0].split())
-        raise ValueError(f"it cannot be read as a table ({reason[:300]})") from None
+        yield
+    except ValueError as error:
+        raise ValueError(f"its table of rewards, {rewards.name}: {error}") from None
 
 
-def _model(cells: Cells, max_states: int) -> Labelled:
+def _check_columns(cells: Cells) -> None:
     if not cells.distinct("state", 1):
         raise ValueError("it has a header but no transitions")
     if "idoutcome" in cells.names and len(outcomes := cells.distinct("idoutcome", 4)) > 1:
         raise ValueError(
             f"it stacks several models: idoutcome takes the values {outcomes}. Keep the rows of one"
         )
-    states, (state, next_state) = cells.labels("state", "next_state")
-    check_size(len(states), max_states)
-    actions, (action,) = cells.labels("action")
-    _check_spelling(states, state)
-    has_start = "start" in cells.names
-    probability, reward, *starts = cells.numbers("probability", "reward", *["start"] * has_start)
-    done = cells.flags("done") if "done" in cells.names else None
-
-    start = None
-    if has_start:
-        start = np.zeros(len(states))
-        start[state] = starts[0]
-        for row in np.flatnonzero(start[state] != starts[0])[:1]:
+    for place, name in enumerate(cells.header.cells):
+        if "done" not in cells.names and _LIKE_DONE.search(name) and cells.marks_rows(place):
             raise ValueError(
-                "start must be one probability for each state, but differs for "
-                f"{states[state[row]]!r}"
+                f"its column {name!r} may mark the transitions that end an episode. If it does, "
+                "name it done; if not, remove it or add a column done"
             )
 
-    def describe(s: int, a: int | None = None) -> str:
-        return f"state {states[s]!r}" + ("" if a is None else f", action {actions[a]!r}")
 
-    entries = Transitions(state, action, next_state, probability, reward, done)
-    mdp = build(entries, len(states), len(actions), start, max_states, describe)
+def _model(cells: Cells, max_states: int, rewards: _Rewards | None = None) -> Labelled:
+    tables = [cells] if rewards is None else [cells, rewards.cells]
+
+    def labels(*names: str) -> tuple[list[Any], dict[tuple[Cells, str], np.ndarray]]:
+        columns = [(table, name) for table in tables for name in names if name in table.names]
+        found, places = read_labels(*columns)
+        return found, dict(zip(columns, places, strict=True))
+
+    states, places = labels("state", "next_state")
+    check_size(len(states), max_states)
+    actions, action_places = labels("action")
+    places |= action_places
+    names = _Names(states, actions)
+    state, action, next_state = (places[cells, name] for name in _KEYS)
+    _check_spelling(states, state)
+    numeric = [name for name in ("probability", "reward", "start") if name in cells.names]
+    numbers = dict(zip(numeric, cells.numbers(*numeric), strict=True))
+    done = cells.flags("done") if "done" in cells.names else None
+    start = _start(names, state, numbers["start"]) if "start" in numbers else None
+    entries = Transitions(
+        state, action, next_state, numbers["probability"], numbers.get("reward"), done
+    )
+    if rewards is not None:
+        listed = [places[rewards.cells, name] for name in _KEYS if name in rewards.cells.names]
+        entries = _with_rewards(entries, listed, rewards, names)
+    mdp = build(entries, len(states), len(actions), start, max_states, names.describe)
     return Labelled(mdp, states, actions)
+
+
+def _start(names: _Names, state: np.ndarray, chances: np.ndarray) -> np.ndarray:
+    start = np.zeros(len(names.states))
+    start[state] = chances
+    for row in np.flatnonzero(start[state] != chances)[:1]:
+        raise ValueError(
+            "start must be one probability for each state, but differs for "
+            f"{names.states[state[row]]!r}"
+        )
+    return start
+
+
+def _with_rewards(
+    entries: Transitions, listed: list[np.ndarray], rewards: _Rewards, names: _Names
+) -> Transitions:
+    """The transitions with their rewards. No reward in the second table is dropped silently."""
+    paid, keys = rewards.paid, entries[: len(listed)]
+    reward, unused = look_up(listed, paid, keys, names.describe)
+    entries = entries._replace(reward=reward)
+    is_known = np.isin(listed[0], np.r_[entries.state, entries.next_state])
+    is_lost = unused & (paid != 0) & ((paid != -np.inf) | (len(listed) == 1))
+    if len(listed) > 1:
+        is_known &= np.isin(listed[1], entries.action)
+    for row in np.flatnonzero(~is_known | is_lost & (len(listed) > 1))[:1]:
+        raise ValueError(
+            f"the table of rewards has a row for {names.describe(*(x[row] for x in listed))}, "
+            "but the table of transitions has none"
+        )
+    if not is_lost.any() or rewards.pay_terminal is False:
+        return entries
+    if rewards.pay_terminal is None:
+        if (paid == paid[0]).all():  # A cost for each step, which says nothing about the ends.
+            return entries
+        row = int(is_lost.argmax())
+        raise ValueError(
+            f"{names.describe(listed[0][row])} is terminal but has the reward {paid[row]:g}; pass "
+            "pay_terminal=True to pay it as the episode ends, or False to drop it"
+        )
+    ends, rows = np.unique(listed[0][is_lost], return_index=True)
+    ones = np.ones_like(ends)
+    last_steps = Transitions(ends, 0 * ones, ends, ones, paid[is_lost][rows], ones > 0)
+    if entries.done is None:
+        entries = entries._replace(done=np.zeros(len(reward), bool))
+    return Transitions(*map(np.concatenate, zip(entries, last_steps, strict=True)))
 
 
 def _check_spelling(states: list[Any], state: np.ndarray) -> None:
@@ -91,12 +181,13 @@ def _check_spelling(states: list[Any], state: np.ndarray) -> None:
         return
 
     def seen(label: str) -> str:
-        return "".join(filter(str.isprintable, label)).casefold()
+        plain = unicodedata.normalize("NFKC", _TERMINAL_COLOUR.sub("", label))
+        return "".join(filter(str.isprintable, plain)).casefold().removesuffix(".")
 
     known = {seen(states[s]): states[s] for s in np.flatnonzero(has_rows)}
     for s in np.flatnonzero(~has_rows):
         if twin := known.get(seen(states[s])):
             raise ValueError(
                 f"next_state {states[s]!r} has no rows of its own, and differs from state {twin!r} "
-                "only in letter case or invisible characters; spell both one way"
+                "only in letter case, a full stop or characters that look alike; spell both one way"
             )

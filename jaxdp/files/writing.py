@@ -18,7 +18,10 @@ FORMULA = r"'*[=+\-@\t\r]"
 @contextlib.contextmanager
 def whole(path: Path) -> Iterator[Path]:
     """A scratch path beside `path`, which replaces it only if the block ends well."""
-    scratch = path.with_name(f".{uuid.uuid4().hex}.part{path.suffix}")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"there is no folder {str(path.parent)!r} to write {path.name} in")
+    # A writer could read its own meaning into a relative path, such as a leading ~.
+    scratch = path.absolute().with_name(f".{uuid.uuid4().hex}.part{path.suffix}")
     try:
         yield scratch
         with scratch.open("rb+") as file:

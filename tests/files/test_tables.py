@@ -1,5 +1,7 @@
 """Tables as people save and type them."""
 
+import gzip
+import io
 import json
 from pathlib import Path
 
@@ -15,14 +17,18 @@ low,wait,high,0.25,-2
 low,sell,gone,1,0.5
 high,sell,gone,1,10
 """
+HEADER = CLEAN.splitlines(keepends=True)[0]
 PUBLIC = Path(__file__).parents[3] / "shared" / "models"
 
 
 @pytest.fixture
 def load(tmp_path):
-    def load(text, name="model [1].csv"):
+    def load(text, name="model [1].csv", rewards=None, **options):
         (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-        return jaxdp.load(tmp_path / name)
+        if rewards is not None:
+            (tmp_path / "rewards.csv").write_text(rewards)
+            options["rewards"] = tmp_path / "rewards.csv"
+        return jaxdp.load(tmp_path / name, **options)
 
     return load
 
@@ -43,6 +49,10 @@ def load(tmp_path):
         CLEAN.replace("state,action,next_state", "idstatefrom,idaction,idstateto"),
         CLEAN.replace("0.75", "75%").replace("0.25", "1/4").replace("-2", "\u22122"),
         CLEAN.replace("\n", ",note\n"),
+        '"Shop" model\n' + CLEAN,
+        '"Shop model\n' + CLEAN,
+        CLEAN.replace("state,action,next_state", "stateFrom,action,stateTo"),
+        CLEAN.replace(",", ";").replace("1.5", "1.500").replace("0.5", "0.500"),
     ],
 )
 def test_every_spelling_gives_the_same_model(load, text):
@@ -66,10 +76,17 @@ def test_every_spelling_gives_the_same_model(load, text):
         (CLEAN.replace("10", '"1,000"'), "thousands separator"),
         (CLEAN.replace("1.5", "1,5"), "'5' lies beyond the header's last column"),
         (CLEAN.replace("wait,high", "wait,High"), "'High' .* letter case"),
+        (CLEAN.replace("wait,high", "wait,high."), "'high.' has no rows"),
+        (CLEAN.replace("wait,high", "wait,\uff48igh"), "look alike"),
         (CLEAN.replace("probability", "chance"), "no column probability"),
         (CLEAN.replace("reward", "reward,Reward"), "2 columns for reward"),
         (CLEAN.splitlines()[0], "no transitions"),
         ("", "empty"),
+        (HEADER.replace(",", ";") + "a;x;b;1;1.500\nb;x;a;1;900", "'1.500' may or may not"),
+        (HEADER.replace(",", ";") + "a;x;b;1;1.234", "'1.234' may or may not"),
+        (HEADER.replace(",", "\t") + "a\tx\tb\t1\t1.500\nb\tx\ta\t1\t900", "'1.500' may"),
+        (HEADER + "1.1,x,1.2,1,0\n1.2,x,1.10,1,0", "'1.10' and '1.1', in different columns"),
+        (HEADER.replace("\n", ",game_over\n") + "a,x,a,1,1,true", "'game_over' may mark"),
         (CLEAN.replace("low", "tiède").encode("latin-1"), "UTF-8"),
         (
             "idoutcome,idstatefrom,idaction,idstateto,probability,reward\n0,0,0,0,.5,1\n1,0,0,0,.5,1",
@@ -88,6 +105,96 @@ def test_numbers_with_gaps_are_ordered_as_numbers_and_done_is_honoured(load):
     )
     assert (loaded.states, loaded.actions) == ([2, 10], [1, 7])
     assert reference.policy_iteration(*jaxdp.to_dense(loaded.mdp), 1.0)[0].tolist() == [3, 4]
+
+
+def values(loaded, gamma=1.0):
+    value, _ = reference.policy_iteration(*jaxdp.to_dense(loaded.mdp), gamma)
+    return dict(zip(loaded.states, value.tolist(), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ("1.1,x,1.10,1,1\n1.10,x,2,1,2", {"1.1": 3, "1.10": 2, "2": 0}),
+        ("01,x,1,1,1\n1,x,2,1,2", {"01": 3, "1": 2, "2": 0}),
+        ("1.1,x,1.10,1,1\n1.10,x,2.0,1,2\n2,x,3.0,1,4", {"1.1": 7, "1.10": 6, "2": 4, "3.0": 0}),
+        ("1.1,x,1.1,0.5,1\n1.1,x,1.10,0.5,1", {"1.1": 2, "1.10": 0}),
+        ("1,x,2.0,1,1\n2,x,3.0,1,2", {1: 3, 2: 2, 3: 0}),
+        ("1,x,2.0,1,1\n2,x,end,1,2", {"1": 3, "2": 2, "end": 0}),
+        ("0.25,x,0.50,1,1\n0.5,x,0.75,1,2", {0.25: 3, 0.5: 2, 0.75: 0}),
+        ("01,x,02,1,1\n02,x,10,1,2", {1: 3, 2: 2, 10: 0}),
+        ("-0.0,x,1,0.5,1\n0.0,x,1,0.5,1", {0: 1, 1: 0}),
+        ("a,01,b,1,1\na,1,b,1,2", {"a": 2, "b": 0}),
+    ],
+)
+def test_spellings_differ_within_a_column_and_match_between_columns(load, rows, expected):
+    assert values(load(HEADER + rows)) == expected
+
+
+@pytest.mark.parametrize("separator", ["\t", ";"])
+def test_labels_may_hold_more_commas_than_a_row_has_separators(load, separator):
+    text = HEADER.replace(",", "|") + "(0,0,0,1)|(1,0)|(0,0,1,0)|1|2.5\n"
+    assert values(load(text.replace("|", separator))) == {"(0,0,0,1)": 2.5, "(0,0,1,0)": 0}
+
+
+def test_episode_done_is_read_and_a_column_that_only_sounds_like_it_is_not(load):
+    table = HEADER.replace("\n", ",{}\n") + "a,x,a,1,1,{}"
+    assert values(load(table.format("episode_done", "True")), 0.5) == {"a": 1}
+    assert values(load(table.format("done_by", "Ann")), 0.5) == {"a": 2}
+
+
+@pytest.mark.parametrize("reward", ["1,200.5", "1.200,5", "1\u00a0200,5"])
+def test_a_thousands_separator_that_can_be_nothing_else(load, reward):
+    assert values(load(HEADER + f'a,x,b,1,"{reward}"'))["a"] == 1200.5
+
+
+def test_a_compressed_table(load):
+    packed = gzip.compress(CLEAN.encode())
+    assert values(load(packed, "m.csv.gz")) == values(load(CLEAN))
+    with pytest.raises(ValueError, match="cannot be read"):
+        load(packed[:-20], "m.csv.gz")
+
+
+@pytest.mark.parametrize("name", ["m.npy", "m.csv"])
+def test_a_binary_file_is_told_the_formats(load, name):
+    np.save(binary := io.BytesIO(), np.eye(3))
+    with pytest.raises(ValueError, match="not in a format that jaxdp reads"):
+        load(binary.getvalue(), name)
+
+
+MOVES = "stateFrom,action,stateTo,probability\n0,0,1,1\n0,1,2,1\n1,0,2,1\n"
+
+
+@pytest.mark.parametrize(
+    ("rewards", "pay_terminal", "expected"),
+    [
+        ("state,action,reward\n1.0,0,5\n0.0,1,3\n0.0,0,-1\n1.0,1,0", None, [4, 5, 0]),
+        ("state;action;next state;reward\n0;0;1;0,5\n0;1;2;3\n1;0;2;4", None, [4.5, 4, 0]),
+        ("state,reward\n0,1\n1,2", None, [3, 2, 0]),
+        ("state,reward\n0,-1\n1,-1\n2,-1", None, [-1, -1, 0]),
+        ("state,reward\n0,1\n1,2\n2,7", True, [10, 9, 7]),
+        ("state,reward\n0,1\n1,2\n2,7", False, [3, 2, 0]),
+    ],
+)
+def test_rewards_in_a_second_table(load, rewards, pay_terminal, expected):
+    loaded = load(MOVES, rewards=rewards, pay_terminal=pay_terminal)
+    assert list(values(loaded).values()) == expected
+
+
+@pytest.mark.parametrize(
+    ("rewards", "message"),
+    [
+        ("state,reward\n0,1\n1,2\n2,7", "state 2 is terminal .* pay_terminal"),
+        ("state,reward\n0,1\n1,2\n3,0", "a row for state 3"),
+        ("state,reward\n0,1", "no row for state 1"),
+        ("state,reward\n0,1\n1,2\n1,3", "state 1 both 2 and 3"),
+        ("state,action,reward\n0,0,1\n0,1,1\n1,0,1\n1,1,9", "a row for state 1, action 1"),
+        ("state,reward\n0,much", "rewards.csv: reward 'much' is not a number"),
+    ],
+)
+def test_a_second_table_must_fit_the_first(load, rewards, message):
+    with pytest.raises(ValueError, match=message):
+        load(MOVES, rewards=rewards)
 
 
 @pytest.mark.skipif(
