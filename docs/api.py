@@ -16,7 +16,7 @@ GROUPS = {
     "Results": "Solution History Status ConvergenceWarning",
     "Around a solution": "q_values optimal_actions log_policy occupancy regret "
     "sample_step sample_trajectory compare solver_report",
-    "Sweeps": "sweep sweep_table",
+    "Sweeps": "sweep sweep_table sweep_dataset",
 }
 
 

@@ -1,76 +1,23 @@
 """Exact dynamic programming for finite Markov decision processes, as pure JAX functions."""
 
 import importlib
-from typing import Any
+import importlib.util
+from typing import TYPE_CHECKING, Any
 
-from jaxdp import envs, reference
-from jaxdp.analysis import log_policy, occupancy, optimal_actions, q_values, regret
-from jaxdp.baseline import compare
-from jaxdp.core.solution import ConvergenceWarning, History, Solution, Status
-from jaxdp.files.model_files import load, save
-from jaxdp.models.base import MDP
-from jaxdp.models.dense import dense_mdp, to_dense
-from jaxdp.models.function import function_mdp
-from jaxdp.models.gymnasium import from_gymnasium
-from jaxdp.models.scipy import from_scipy
-from jaxdp.models.sharded import shard
-from jaxdp.models.sparse import sparse_mdp
-from jaxdp.models.transitions import from_transitions
-from jaxdp.report import solver_report
-from jaxdp.sampling import sample_step, sample_trajectory
-from jaxdp.solvers.automatic import choose_method, solve
-from jaxdp.solvers.average_reward import average_reward
-from jaxdp.solvers.backward_induction import backward_induction
-from jaxdp.solvers.driver import Options
-from jaxdp.solvers.evaluation import evaluate_policy
-from jaxdp.solvers.modified_policy_iteration import modified_policy_iteration
-from jaxdp.solvers.policy_iteration import policy_iteration
-from jaxdp.solvers.value_iteration import value_iteration
-from jaxdp.sweeps.sweep import sweep
-from jaxdp.sweeps.table import sweep_table
+if TYPE_CHECKING:
+    from jaxdp import plot as plot
+    from jaxdp._api import *  # noqa: F403
+else:
+    # Nothing is loaded until it is used, so the command can answer --help without importing JAX.
 
-__all__ = [
-    "MDP",
-    "ConvergenceWarning",
-    "History",
-    "Options",
-    "Solution",
-    "Status",
-    "average_reward",
-    "backward_induction",
-    "choose_method",
-    "compare",
-    "dense_mdp",
-    "envs",
-    "evaluate_policy",
-    "from_gymnasium",
-    "from_scipy",
-    "from_transitions",
-    "function_mdp",
-    "load",
-    "log_policy",
-    "modified_policy_iteration",
-    "occupancy",
-    "optimal_actions",
-    "policy_iteration",
-    "q_values",
-    "reference",
-    "regret",
-    "sample_step",
-    "sample_trajectory",
-    "save",
-    "shard",
-    "solve",
-    "solver_report",
-    "sparse_mdp",
-    "sweep",
-    "sweep_table",
-    "to_dense",
-    "value_iteration",
-]
+    def __getattr__(name: str) -> Any:
+        if name.isidentifier() and importlib.util.find_spec(f"jaxdp.{name}"):
+            return importlib.import_module(f"jaxdp.{name}")
+        if name == "__all__" or not name.startswith("_"):
+            api = importlib.import_module("jaxdp._api")
+            if name in (*api.__all__, "__all__"):
+                return globals().setdefault(name, getattr(api, name))
+        raise AttributeError(f"module 'jaxdp' has no attribute {name!r}")
 
-
-def __getattr__(name: str) -> Any:
-    if name == "plot":  # On first use, so that importing jaxdp does not load matplotlib.
-        return importlib.import_module("jaxdp.plot")
-    raise AttributeError(f"module 'jaxdp' has no attribute {name!r}")
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__getattr__("__all__")})

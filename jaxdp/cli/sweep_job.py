@@ -17,9 +17,10 @@ from jaxdp.cli.sweep_plan import Plan, Results
 from jaxdp.cli.sweep_summary import summarise
 from jaxdp.core.reductions import norm
 from jaxdp.core.solution import Status
+from jaxdp.sweeps.axes import check_axes, settings_shape
 from jaxdp.sweeps.program import Program
 from jaxdp.sweeps.progress import progress_bar
-from jaxdp.sweeps.sweep import check_axes, prepare
+from jaxdp.sweeps.sweep import prepare
 
 CHECKPOINT_SECONDS = 2.0
 MOST_KEPT_VALUES = 2 * 10**8
@@ -57,7 +58,13 @@ def run(config: SweepConfig, source: Source, out: Path, overwrite: bool) -> bool
         say(f"Continuing from a checkpoint: {progress}.", to_stderr=True)
 
     begin = time.perf_counter()
-    program = prepare(lambda **setting: _solve_one(plan, setting), axes, config.chunk_size, None)
+    program = prepare(
+        lambda **setting: _solve_one(plan, setting),
+        axes,
+        settings_shape(axes, product=True),
+        config.chunk_size,
+        None,
+    )
     assert isinstance(program, Program)
     compiled = time.perf_counter()
     parts += _solve_from(done, program, list(axes.values()), folder)

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import math
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -18,40 +19,48 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxdp.core import tracing
+from jaxdp.core.checks import is_traced
+from jaxdp.core.tracing import Traced, trace
+from jaxdp.sweeps.axes import is_keys, settings_at
 from jaxdp.sweeps.chunks import chunk_size_for, in_order, tiled_order
 
-Axes = dict[str, Array]
+KEPT_PROGRAMS = 32
+"""Compiled code holds memory maps, of which a process may have only so many."""
+_JITTED: Any = type(jax.jit(abs))
+_LAST_TRACE: weakref.WeakKeyDictionary[Any, tuple[Any, Traced]] = weakref.WeakKeyDictionary()
 
 
-@dataclasses.dataclass(frozen=True)
-class Traced:
-    """The swept function, traced once for one setting."""
+def trace_setting(fn: Callable[..., Any], axes: dict[str, Any]) -> Traced:
+    """Trace `fn` for one setting, whose entries the result takes by position."""
 
-    jaxpr: Any
-    outputs: Any
-    """The shapes of one setting's results."""
+    def by_position(*setting: Array) -> Any:
+        return fn(**dict(zip(axes, setting, strict=True)))
 
-    @classmethod
-    def of(cls, fn: Callable[..., Any], axes: dict[str, Any]) -> "Traced":
-        """Trace `fn` for the entries of these axes."""
-        one = [jax.ShapeDtypeStruct((), axis.dtype) for axis in axes.values()]
+    one = {name: jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for name, x in axes.items()}
+    if not isinstance(fn, _JITTED):
+        return trace(by_position, *one.values())
+    # `jit` gives the same jaxpr for as long as its own rules say that nothing has changed.
+    key = fn.trace(**one).jaxpr, tuple(axes)
+    known, traced = _LAST_TRACE.get(fn, (None, None))
+    if traced is None or known != key:
+        traced = trace(by_position, *one.values())
+        if not is_traced(traced.captured):
+            _LAST_TRACE[fn] = key, traced
+    return traced
 
-        def by_position(*setting: Array) -> Any:
-            return fn(**dict(zip(axes, setting, strict=True)))
 
-        return cls(*jax.make_jaxpr(by_position, return_shape=True)(*one))
+def run_chunks(
+    traced: Traced, axes: list[Array], chunks: Array, *, shape: tuple[int, ...]
+) -> list[Array]:
+    """The results `[chunks, lanes, ...]` of the settings with the numbers `[chunks, lanes]`."""
 
-    def run(self, consts: list[Any], axes: list[Array], chunks: Array) -> list[Array]:
-        """The results `[chunks, lanes, ...]` of the settings with the numbers `[chunks, lanes]`."""
-        shape = tuple(len(axis) for axis in axes)
-        one = functools.partial(jax.core.eval_jaxpr, self.jaxpr.jaxpr, consts)
+    def solve(numbers: Array) -> list[Array]:
+        # Places beyond the end are filled with copies of the last setting.
+        settings = settings_at(axes, shape, jnp.minimum(numbers, math.prod(shape) - 1))
+        return jax.tree.leaves(jax.vmap(traced)(*settings))
 
-        def solve(numbers: Array) -> list[Array]:
-            # Places beyond the end are filled with copies of the last setting.
-            places = jnp.unravel_index(jnp.minimum(numbers, math.prod(shape) - 1), shape)
-            return jax.vmap(one)(*(axis[place] for axis, place in zip(axes, places, strict=True)))
-
-        return lax.map(solve, chunks)
+    return lax.map(solve, chunks)
 
 
 def balanced(total: int, most: int) -> int:
@@ -61,10 +70,10 @@ def balanced(total: int, most: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """A compiled sweep."""
+    """A compiled sweep, with the arrays that its function captured."""
 
     compiled: Any
-    consts: list[Any]
+    captured: tuple[Any, ...]
     outputs: Any
     shape: tuple[int, ...]
     block_size: int
@@ -85,7 +94,7 @@ class Program:
 
         def call(block: int) -> tuple[int, list[Array]]:
             with jax.enable_x64(x64):  # The caller may have set it for its own thread only.
-                results = self.compiled(self.consts, axes, np.int32(block))
+                results = self.compiled(self.captured, axes, np.int32(block))
                 return block, jax.block_until_ready(results)
 
         if self.workers == 1:
@@ -102,7 +111,7 @@ class Program:
         total = math.prod(self.shape)
 
         def whole(*parts: Any) -> Array:
-            xp = jnp if jnp.issubdtype(parts[0].dtype, jax.dtypes.prng_key) else np
+            xp = jnp if is_keys(parts[0]) else np
             flat = xp.concatenate(parts)[:total]
             return jax.device_put(flat.reshape(self.shape + flat.shape[1:]))
 
@@ -114,45 +123,73 @@ def _cores() -> int:
 
 
 def compile_sweep(
-    traced: Traced, axes: list[Any], lanes: int | None, devices: tuple[Any, ...]
+    traced: Traced,
+    axes: list[Any],
+    shape: tuple[int, ...],
+    lanes: int | None,
+    devices: tuple[Any, ...],
 ) -> Program:
-    """Size the chunks and blocks for these devices, and compile."""
-    shape = tuple(len(axis) for axis in axes)
+    """The sweep of this trace. One that is equal to a recent trace compiles nothing."""
+    captured = traced.captured
+    x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+    program = _compile(traced.program, _types(captured), _types(axes), shape, lanes, devices, x64)
+    if captured:
+        if jax.process_count() > 1:  # An array reaches the devices of others only from the host.
+            captured = tuple(x if is_keys(x) else np.asarray(x) for x in captured)
+        captured = jax.device_put(captured, _on_all(devices))
+    return dataclasses.replace(program, captured=captured)
+
+
+def _types(arrays: Iterable[Any]) -> tuple[jax.ShapeDtypeStruct, ...]:
+    avals = map(jax.typeof, arrays)
+    return tuple(jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in avals)
+
+
+def _on_all(devices: tuple[Any, ...]) -> NamedSharding:
+    return NamedSharding(Mesh(np.array(devices), ("settings",)), PartitionSpec())
+
+
+@functools.lru_cache(maxsize=KEPT_PROGRAMS)
+def _compile(
+    function: tracing.Program,
+    captured: tuple[jax.ShapeDtypeStruct, ...],
+    axes: tuple[jax.ShapeDtypeStruct, ...],
+    shape: tuple[int, ...],
+    lanes: int | None,
+    devices: tuple[Any, ...],
+    _x64: bool,
+) -> Program:
+    """Size the chunks and blocks for these devices, and compile. The result holds no arrays."""
     total = math.prod(shape)
     # One CPU device runs a small loop on one core, so there the blocks go to threads.
     workers = _cores() if len(devices) == 1 and devices[0].platform == "cpu" else 1
     ways = workers * len(devices)
-    lanes = lanes or min(chunk_size_for(traced.jaxpr.jaxpr, devices[0]), -(-total // ways))
+    lanes = lanes or min(chunk_size_for(function.jaxpr, devices[0]), -(-total // ways))
     lanes = balanced(total, lanes)
     turns = -(-total // (lanes * len(devices)))
     # Enough blocks to share out and to report on, but each worth the cost of a call.
     blocks = min(turns, max(4 * workers, min(turns // 8, 256)))
     turns_a_block = -(-turns // blocks)
-    mesh = Mesh(np.array(devices), ("settings",))
-    everywhere = PartitionSpec()
+    sharding, everywhere = _on_all(devices), PartitionSpec()
 
     block_size = turns_a_block * len(devices) * lanes
     # Neighbouring chunks cost about the same, so devices take them in rotation.
     order = tiled_order(block_size, shape, lanes).reshape(turns_a_block, len(devices) * lanes)
-    run: Callable[..., list[Array]] = traced.run
+    run: Callable[..., list[Array]] = functools.partial(run_chunks, shape=shape)
     if len(devices) > 1:
         split = PartitionSpec(None, "settings")
         run = jax.shard_map(
             run,
-            mesh=mesh,
+            mesh=sharding.mesh,
             in_specs=(everywhere, everywhere, split),
             out_specs=split,
             check_vma=False,
         )
 
-    def block(consts: list[Any], axes: list[Array], number: Array) -> list[Array]:
-        return [in_order(x, order) for x in run(consts, axes, number * block_size + order)]
+    def block(captured: tuple[Array, ...], axes: list[Array], number: Array) -> list[Array]:
+        results = run(Traced(function, captured), axes, number * block_size + order)
+        return [in_order(x, order) for x in results]
 
-    sharding = NamedSharding(mesh, everywhere)
-    consts = [
-        jax.device_put(c if len(devices) == 1 else np.asarray(c), sharding)
-        for c in traced.jaxpr.consts
-    ]
     jitted = jax.jit(block, in_shardings=sharding, out_shardings=sharding)
-    compiled = jitted.lower(consts, axes, np.int32(0)).compile()
-    return Program(compiled, consts, traced.outputs, shape, block_size, min(workers, blocks))
+    compiled = jitted.lower(captured, list(axes), np.int32(0)).compile()
+    return Program(compiled, (), function.outputs, shape, block_size, min(workers, blocks))

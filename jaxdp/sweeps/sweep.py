@@ -1,7 +1,6 @@
 """`sweep`."""
 
 import math
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,19 +8,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdp.core.checks import Input, as_array, check_count, check_shape, is_traced
+from jaxdp.core.checks import Input, check_count, check_memory, is_traced
+from jaxdp.core.tracing import Traced
+from jaxdp.sweeps.axes import check_axes, settings_shape
 from jaxdp.sweeps.chunks import chunk_size_for, in_order, tiled_order
-from jaxdp.sweeps.program import Program, Traced, balanced, compile_sweep
+from jaxdp.sweeps.program import Program, balanced, compile_sweep, run_chunks, trace_setting
 from jaxdp.sweeps.progress import progress_bar
 
-_PROGRAMS: weakref.WeakKeyDictionary[Any, dict[Any, Program]] = weakref.WeakKeyDictionary()
-"""Each function's compiled sweeps, kept for as long as the function lives."""
+_COPIES = 2
+"""The results are held by block, and once more when the blocks are joined."""
 
 
 def sweep(
     fn: Callable[..., Any],
     axes: Mapping[str, Input],
     *,
+    product: bool = True,
     chunk_size: int | None = None,
     progress: bool = False,
     devices: Sequence[Any] | None = None,
@@ -29,18 +31,21 @@ def sweep(
     """`fn(**setting)` for every combination of the axes.
 
     Settings run under `vmap` in chunks, so memory is bounded and a slow setting holds up only its
-    neighbours. Chunks are spread over all cores, devices and processes. As with `jit`, `fn` is
-    traced once, and a second call with the same function and shapes compiles nothing.
+    neighbours. Chunks are spread over all cores, devices and processes. Each call traces `fn`
+    afresh, so it sees changed globals and arrays, and an equal trace compiles nothing. A jitted
+    `fn` follows `jit`'s rules, and so is not traced again.
 
     Args:
         fn: a pure JAX function of one setting. It may return any pytree of arrays.
-        axes: a 1-D array for each keyword of `fn`.
+        axes: a 1-D array for each keyword of `fn`. Integers and PRNG keys keep their type.
+        product: if False, the axes have one length and setting i takes entry i of each.
         chunk_size: the most settings under one `vmap`; by default sized for the device.
         progress: show settings done and time left on standard error. Not under `jit`.
         devices: by default `jax.devices()`. Under a JAX transformation, one device is used.
 
     Returns:
-        The output of `fn`, each leaf with the axes in front, in the dict's order.
+        The output of `fn`, each leaf with the axes in front, in the dict's order. With
+        `product=False` they share one dimension.
 
     >>> def start_value(gamma, slip):
     ...     return jaxdp.value_iteration(jaxdp.envs.gridworld(4, 4, slip=slip), gamma).value[0]
@@ -52,11 +57,12 @@ def sweep(
     values = list(checked.values())
     if chunk_size is not None:
         chunk_size = check_count("chunk_size", chunk_size)
-    program = prepare(fn, checked, chunk_size, devices)
+    shape = settings_shape(checked, product=product)
+    program = prepare(fn, checked, shape, chunk_size, devices)
     if isinstance(program, Traced):
-        if progress and all(map(len, values)):
+        if progress and all(shape):
             raise ValueError("progress cannot be shown under jit, vmap or grad; leave it out there")
-        return _inline(program, values, chunk_size)
+        return _inline(program, values, shape, chunk_size)
     blocks = []
     with progress_bar("settings", math.prod(program.shape), show=progress) as bar:
         for block, results in program.run(values, range(program.num_blocks)):
@@ -65,48 +71,21 @@ def sweep(
     return program.join(blocks)
 
 
-def check_axes(axes: Mapping[str, Input]) -> dict[str, Any]:
-    """The axes as 1-D arrays."""
-    if not isinstance(axes, Mapping) or not axes or not all(isinstance(name, str) for name in axes):
-        raise ValueError(f"axes must be a dict from keyword to a 1-D array, found {axes!r}")
-    checked = {}
-    for name, axis in axes.items():
-        is_keys = isinstance(axis, jax.Array) and jnp.issubdtype(axis.dtype, jax.dtypes.prng_key)
-        array = axis if is_keys else as_array(f"axis {name!r}", axis)
-        check_shape(f"axis {name!r}", array, {"[n]": (None,)})
-        if not is_keys:
-            array = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
-        checked[name] = array
-    if (total := math.prod(map(len, checked.values()))) > 2**30:
-        raise ValueError(f"axes make {total:,} settings, more than the limit of {2**30:,}")
-    return checked
-
-
 def prepare(
     fn: Callable[..., Any],
     axes: dict[str, Any],
+    shape: tuple[int, ...],
     chunk_size: int | None,
     devices: Sequence[Any] | None,
 ) -> Program | Traced:
     """The compiled sweep, or only the traced function if the sweep is itself being traced."""
-    values = list(axes.values())
-    if is_traced(values, _probe()) or not all(map(len, values)):
-        return Traced.of(fn, axes)
+    values, traced, total = list(axes.values()), trace_setting(fn, axes), math.prod(shape)
+    each = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(traced.program.outputs))
+    check_memory(f"the results of {total:,} settings", _COPIES * total * each)
+    if is_traced(values, traced.captured, _probe()) or not total:
+        return traced
     chosen = tuple(jax.devices() if devices is None else devices)
-    signature = tuple((name, axis.shape, axis.dtype) for name, axis in axes.items())
-    key = signature, chunk_size, chosen, jax.dtypes.canonicalize_dtype(np.float64)
-    # A bound method is made anew at each access, so its programs belong to its object.
-    owner, method = getattr(fn, "__self__", fn), getattr(fn, "__func__", None)
-    try:
-        programs = _PROGRAMS.setdefault(owner, {})
-    except TypeError:  # It cannot be hashed, so it cannot be recognised again.
-        programs = {}
-    if (method, key) not in programs:
-        traced = Traced.of(fn, axes)
-        if is_traced(traced.jaxpr.consts):
-            return traced
-        programs[method, key] = compile_sweep(traced, values, chunk_size, chosen)
-    return programs[method, key]
+    return compile_sweep(traced, values, shape, chunk_size, chosen)
 
 
 @jax.jit
@@ -115,14 +94,13 @@ def _probe() -> Any:
     return np.int32(0)
 
 
-def _inline(traced: Traced, axes: list[Any], chunk_size: int | None) -> Any:
+def _inline(traced: Traced, axes: list[Any], shape: tuple[int, ...], chunk_size: int | None) -> Any:
     """The whole sweep as one `lax.map` in the caller's own program."""
-    shape = tuple(map(len, axes))
-    total = math.prod(shape)
+    total, outputs = math.prod(shape), traced.program.outputs
     if not total:
-        return jax.tree.map(lambda x: jnp.zeros(shape + x.shape, x.dtype), traced.outputs)
-    lanes = balanced(total, chunk_size or chunk_size_for(traced.jaxpr.jaxpr, jax.devices()[0]))
+        return jax.tree.map(lambda x: jnp.zeros(shape + x.shape, x.dtype), outputs)
+    lanes = balanced(total, chunk_size or chunk_size_for(traced.program.jaxpr, jax.devices()[0]))
     order = tiled_order(-(-total // lanes) * lanes, shape, lanes).reshape(-1, lanes)
-    results = traced.run(traced.jaxpr.consts, list(map(jnp.asarray, axes)), jnp.asarray(order))
+    results = run_chunks(traced, list(map(jnp.asarray, axes)), jnp.asarray(order), shape=shape)
     leaves = [in_order(x, order)[:total].reshape(shape + x.shape[2:]) for x in results]
-    return jax.tree.unflatten(jax.tree.structure(traced.outputs), leaves)
+    return jax.tree.unflatten(jax.tree.structure(outputs), leaves)

@@ -1,5 +1,9 @@
 """`sweep`, on one device."""
 
+import functools
+import gc
+import weakref
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -30,13 +34,64 @@ def test_an_empty_axis_gives_empty_results():
     assert jaxdp.sweep(simple, AXES | {"y": []})["pair"].shape == (0, 3, 5, 2)
 
 
-def test_it_traces_once_and_a_second_call_compiles_nothing(compilations):
-    once = chex.assert_max_traces(simple, n=1)
+def test_a_plain_function_is_traced_afresh_and_an_equal_trace_compiles_nothing(compilations):
+    read = {"power": 1, "weights": np.array([1.0, 2.0])}
+
+    def run(x):
+        return jaxdp.sweep(lambda x: x ** read["power"] * read["weights"], {"x": x}).tolist()
+
+    assert run([3.0]) == [[3, 6]]
+    compilations.clear()
+    read["weights"][0] = 5
+    assert run([4.0]) == [[20, 8]]
+    assert not compilations
+    read["power"] = 2
+    assert run([3.0]) == [[45, 18]]
+
+
+def test_a_jitted_function_is_traced_once(compilations):
+    once = jax.jit(chex.assert_max_traces(simple, n=1))
     jaxdp.sweep(once, AXES)
     compilations.clear()
     np.testing.assert_allclose(
         jaxdp.sweep(once, AXES | {"y": AXES["y"] + 1})["sum"], 100 * X + 10 * Y + 10 + Z
     )
+    assert not compilations
+
+
+def test_a_kept_program_holds_no_captured_array():
+    weights = jnp.arange(3.0)
+    jaxdp.sweep(functools.partial(lambda w, y: w * y, weights), {"y": [1.0]})
+    alive = weakref.ref(weights)
+    del weights
+    gc.collect()
+    assert alive() is None
+
+
+def test_axes_side_by_side():
+    axes = {"x": [1, 2, 3], "y": [0.5, 0.25, 0.0], "z": [7, 8, 9]}
+    found = jaxdp.sweep(simple, axes, product=False, chunk_size=2)
+    assert found["sum"].tolist() == [112, 210.5, 309]
+    chex.assert_trees_all_equal(jax.jit(lambda: jaxdp.sweep(simple, axes, product=False))(), found)
+    table = jaxdp.sweep_table(found, axes, product=False)
+    assert (table["z"].tolist(), table["pair[1]"].tolist()) == ([7, 8, 9], [2, 3, 4])
+    data = jaxdp.sweep_dataset(found, axes, product=False)
+    assert (data["pair"].dims, data["y"].dims) == (("setting", "pair_dim_0"), ("setting",))
+    with pytest.raises(ValueError, match="one length"):
+        jaxdp.sweep(simple, AXES, product=False)
+
+
+def test_integers_neither_wrap_nor_round_without_x64():
+    with jax.enable_x64(False):
+        for axis in ([5 * 10**9, 10**10], [2**24 + 1, 2**31 - 1]):
+            assert jaxdp.sweep(lambda x: x, {"x": axis}).tolist() == axis
+        with pytest.raises(ValueError, match="'x' holds 5000000001, which does not fit int32"):
+            jaxdp.sweep(lambda x: x, {"x": [1, 5 * 10**9 + 1]})
+
+
+def test_results_too_large_for_memory_are_refused_before_compiling(compilations):
+    with pytest.raises(ValueError, match=r"1,000,000 settings would need .* JAXDP_MAX_BYTES"):
+        jaxdp.sweep(lambda x: jnp.full(10**9, x), {"x": np.arange(10**6)})
     assert not compilations
 
 
@@ -52,12 +107,13 @@ def test_under_jit_and_grad():
     assert jax.jit(lambda: total(2.0, x))() == 60
 
 
-def test_keys_can_be_an_axis():
-    keys = jax.random.split(jax.random.key(0), 5)
-    np.testing.assert_array_equal(
-        jaxdp.sweep(jax.random.uniform, {"key": keys}),
-        jax.vmap(jax.random.uniform)(keys),
-    )
+@pytest.mark.parametrize("make", [jax.random.key, jax.random.PRNGKey])
+def test_keys_can_be_an_axis_and_a_column(make):
+    axes = {"key": jnp.stack([make(seed) for seed in (3, 2**40 + 1)])}
+    found = jaxdp.sweep(jax.random.uniform, axes)
+    np.testing.assert_array_equal(found, jax.vmap(jax.random.uniform)(axes["key"]))
+    assert pandas.DataFrame(jaxdp.sweep_table(found, axes))["key"].tolist() == [3, 2**40 + 1]
+    assert jaxdp.sweep_dataset(found, axes)["result"].sel(key=3) == found[0]
 
 
 def test_progress_goes_to_standard_error(capsys):

@@ -1,0 +1,68 @@
+"""The public names. `jaxdp` loads them when the first is used."""
+
+from jaxdp import envs, reference
+from jaxdp.analysis import log_policy, occupancy, optimal_actions, q_values, regret
+from jaxdp.baseline import compare
+from jaxdp.core.solution import ConvergenceWarning, History, Solution, Status
+from jaxdp.files.model_files import load, save
+from jaxdp.models.base import MDP
+from jaxdp.models.dense import dense_mdp, to_dense
+from jaxdp.models.function import function_mdp
+from jaxdp.models.gymnasium import from_gymnasium
+from jaxdp.models.scipy import from_scipy
+from jaxdp.models.sharded import shard
+from jaxdp.models.sparse import sparse_mdp
+from jaxdp.models.transitions import from_transitions
+from jaxdp.report import solver_report
+from jaxdp.sampling import sample_step, sample_trajectory
+from jaxdp.solvers.automatic import choose_method, solve
+from jaxdp.solvers.average_reward import average_reward
+from jaxdp.solvers.backward_induction import backward_induction
+from jaxdp.solvers.driver import Options
+from jaxdp.solvers.evaluation import evaluate_policy
+from jaxdp.solvers.modified_policy_iteration import modified_policy_iteration
+from jaxdp.solvers.policy_iteration import policy_iteration
+from jaxdp.solvers.value_iteration import value_iteration
+from jaxdp.sweeps.sweep import sweep
+from jaxdp.sweeps.table import sweep_dataset, sweep_table
+
+__all__ = [
+    "MDP",
+    "ConvergenceWarning",
+    "History",
+    "Options",
+    "Solution",
+    "Status",
+    "average_reward",
+    "backward_induction",
+    "choose_method",
+    "compare",
+    "dense_mdp",
+    "envs",
+    "evaluate_policy",
+    "from_gymnasium",
+    "from_scipy",
+    "from_transitions",
+    "function_mdp",
+    "load",
+    "log_policy",
+    "modified_policy_iteration",
+    "occupancy",
+    "optimal_actions",
+    "policy_iteration",
+    "q_values",
+    "reference",
+    "regret",
+    "sample_step",
+    "sample_trajectory",
+    "save",
+    "shard",
+    "solve",
+    "solver_report",
+    "sparse_mdp",
+    "sweep",
+    "sweep_dataset",
+    "sweep_table",
+    "to_dense",
+    "value_iteration",
+]
