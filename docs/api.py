@@ -9,7 +9,7 @@ import jaxdp
 from jaxdp import plot
 
 GROUPS = {
-    "Models": "dense_mdp sparse_mdp from_transitions from_scipy from_gymnasium "
+    "Models": "dense_mdp sparse_mdp from_transitions from_pairs from_scipy from_gymnasium "
     "function_mdp load save shard to_dense MDP",
     "Solvers": "solve value_iteration policy_iteration modified_policy_iteration evaluate_policy "
     "backward_induction average_reward choose_method Options",

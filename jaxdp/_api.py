@@ -3,16 +3,17 @@
 from jaxdp import envs, reference
 from jaxdp.analysis import log_policy, occupancy, optimal_actions, q_values, regret
 from jaxdp.baseline import compare
+from jaxdp.builders.dense import dense_mdp
+from jaxdp.builders.function import function_mdp
+from jaxdp.builders.gymnasium import from_gymnasium
+from jaxdp.builders.matrices import from_pairs, from_scipy
+from jaxdp.builders.sparse import sparse_mdp
+from jaxdp.builders.transitions import from_transitions
 from jaxdp.core.solution import ConvergenceWarning, History, Solution, Status
 from jaxdp.files.model_files import load, save
 from jaxdp.models.base import MDP
-from jaxdp.models.dense import dense_mdp, to_dense
-from jaxdp.models.function import function_mdp
-from jaxdp.models.gymnasium import from_gymnasium
-from jaxdp.models.scipy import from_scipy
+from jaxdp.models.dense import to_dense
 from jaxdp.models.sharded import shard
-from jaxdp.models.sparse import sparse_mdp
-from jaxdp.models.transitions import from_transitions
 from jaxdp.report import solver_report
 from jaxdp.sampling import sample_step, sample_trajectory
 from jaxdp.solvers.automatic import choose_method, solve
@@ -41,6 +42,7 @@ __all__ = [
     "envs",
     "evaluate_policy",
     "from_gymnasium",
+    "from_pairs",
     "from_scipy",
     "from_transitions",
     "function_mdp",

@@ -7,9 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.core.checks import Input, check_count
+from jaxdp.core.checks import Input, check_count, check_memory
 from jaxdp.models.base import MDP
+from jaxdp.models.outcomes import Outcomes
 from jaxdp.solvers.arguments import check_model, check_policy
+
+_STEP_BYTES = 3 * 4 + 2 + 8
+"""What a step takes beside its reward: three indices, two flags and a key."""
 
 
 class Step(NamedTuple):
@@ -18,7 +22,7 @@ class Step(NamedTuple):
     state: Array
     action: Array
     reward: Array
-    """The expected reward of this state and action, which is all that a model keeps."""
+    """The reward of the transition that was drawn."""
     next_state: Array
     """The same as `state` after a transition marked done."""
     done: Array
@@ -48,11 +52,11 @@ def sample_step(mdp: MDP, state: Input, action: Input, key: Array) -> Step:
 
 @jax.jit
 def _step(mdp: MDP, state: Array, action: Array, key: Array, valid: Array) -> Step:
-    successors, chances = (table[action] for table in mdp.successors_of(state))
-    drawn = _draw(key, jnp.append(chances, mdp.ending[action, state]))
-    next_state = jnp.append(successors, state)[drawn].astype(jnp.int32)
-    done = (drawn == len(chances)) | mdp.terminal[next_state]
-    reward = jnp.where(valid & mdp.valid, mdp.rewards[action, state], jnp.nan)
+    row = Outcomes(*(table[action] for table in mdp.outcomes_of(state)))
+    drawn = _draw(key, row.probability)
+    next_state = row.next_state[drawn].astype(jnp.int32)
+    done = row.done[drawn] | mdp.terminal[next_state]
+    reward = jnp.where(valid & mdp.valid, row.reward[drawn], jnp.nan)
     return Step(state, action, reward, next_state, done, ~mdp.terminal[state])
 
 
@@ -80,7 +84,9 @@ def sample_trajectory(
     checks = check_model(mdp)
     policy = check_policy(checks, "policy", policy, mdp)
     start = mdp.start if start is None else checks.start(start, mdp.num_states, mdp.dtype)
-    return _trajectory(mdp, policy, key, start, checks.valid, check_count("steps", steps, least=0))
+    steps = check_count("steps", steps, least=0)
+    check_memory(f"a trajectory of {steps:,} steps", steps * (_STEP_BYTES + mdp.dtype.itemsize))
+    return _trajectory(mdp, policy, key, start, checks.valid, steps)
 
 
 @functools.partial(jax.jit, static_argnames="steps")

@@ -5,12 +5,13 @@ copy again. A `Traced` passed to `jit` as an argument is recognised by what it c
 """
 
 import dataclasses
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, Var
 
 from jaxdp.core.checks import on_device
 from jaxdp.core.content import Content, Described
@@ -25,6 +26,31 @@ class Program(Described):
     outputs: Any
     """The results, as a pytree of `jax.ShapeDtypeStruct`."""
     content: Content
+    arguments: Any
+    """The arguments, as a pytree of `jax.ShapeDtypeStruct`."""
+    function: Callable[[], Any]
+    """A weak reference, since the function may close over tracers or large arrays."""
+
+    def may_depend(self, result: int, argument: int) -> bool:
+        """False if one leaf of the results is computed without one leaf of the arguments."""
+        count = len(jax.tree.leaves(self.arguments))
+        reached = {self.jaxpr.invars[-count:][argument]}
+        for equation in self.jaxpr.eqns:
+            if any(isinstance(x, Var) and x in reached for x in equation.invars):
+                reached.update(equation.outvars)
+        output = self.jaxpr.outvars[result]
+        return isinstance(output, Var) and output in reached
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A jaxpr cannot be pickled, but a function at the top of a module can.
+        if (function := self.function()) is None:
+            raise TypeError("only the trace of a function at the top of a module can be pickled")
+        leaves, structure = jax.tree.flatten(self.arguments)
+        types = [(x.shape, x.dtype, x.weak_type) for x in leaves]
+        return _traced_again, (function, structure, types, self.content.digest)
+
+    def __deepcopy__(self, _: Any) -> "Program":
+        return self
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Program) and self.content == other.content
@@ -85,7 +111,30 @@ def trace(function: Callable[..., Any], *args: Any) -> Traced:
         inner.debug_info.with_unknown_names(),
     )
     content = Content.of(jaxpr, jax.tree.structure(args), jax.tree.structure(outputs))
-    return Traced(Program(jaxpr, outputs, content), snapshot(tuple(closed.consts)))
+    types: list[Any] = [x.aval for x in jaxpr.invars[len(closed.consts) :]]
+    shapes = [_shape_of(x.shape, x.dtype, x.weak_type) for x in types]
+    arguments = jax.tree.unflatten(jax.tree.structure(args), shapes)
+    program = Program(jaxpr, outputs, content, arguments, _weakly(function))
+    return Traced(program, snapshot(tuple(closed.consts)))
+
+
+def _shape_of(shape: tuple[int, ...], dtype: Any, is_weak: bool) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, dtype, weak_type=is_weak)
+
+
+def _weakly(function: Any) -> Callable[[], Any]:
+    try:
+        return weakref.ref(function)
+    except TypeError:
+        return lambda: None
+
+
+def _traced_again(function: Any, structure: Any, types: list[Any], known: bytes) -> Program:
+    """Unpickle a program."""
+    program = trace(function, *structure.unflatten(_shape_of(*x) for x in types)).program
+    if program.content.digest != known:
+        raise ValueError(f"{function!r} no longer computes what it did when its trace was pickled")
+    return program
 
 
 def snapshot(tree: Any) -> Any:

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdp.core.checks import Input, as_array, check_count, check_shape
+from jaxdp.builders.function import check_function_size, function_mdp
+from jaxdp.core.checks import Input, as_array, check_count, check_shape, precision
 from jaxdp.envs._parameters import check_fractions
 from jaxdp.models.base import MDP
-from jaxdp.models.function import function_mdp
 
 
 def access_control(
@@ -25,10 +25,13 @@ def access_control(
     check_fractions(release=release)
     check_shape("priorities", as_array("priorities", priorities), {"[classes]": (None,)})
     classes = len(priorities)
-    log_factorial = [math.lgamma(n + 1) for n in range(size)]
+    check_function_size(size * classes, 2, size * classes)
+    log_factorial = np.array(
+        [math.lgamma(n + 1) for n in range(size)], precision(release, priorities)
+    )
     return function_mdp(
         _step,
-        (release, tuple(priorities), log_factorial),
+        (release, as_array("priorities", priorities, log_factorial.dtype), log_factorial),
         states=(size, classes),
         num_actions=2,
         num_events=size * classes,

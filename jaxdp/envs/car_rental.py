@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
+from jaxdp.builders.dense import check_dense_size, dense_mdp
 from jaxdp.core.checks import Input, as_array, check_count, namespace, precision
-from jaxdp.envs._parameters import check_finite, check_positive
+from jaxdp.envs._parameters import check_finite, check_positive, concrete
 from jaxdp.models.base import MDP
-from jaxdp.models.dense import dense_mdp
 
 
 def car_rental(
@@ -40,8 +40,10 @@ def car_rental(
     check_positive(**means)
     check_finite(price=price, move_cost=move_cost)
     dtype = precision(means, price, move_cost)
-    day_1, rented_1 = _site(size, requests_1, returns_1)
-    day_2, rented_2 = _site(size, requests_2, returns_2)
+    check_dense_size(size**2, 2 * max_move + 1, dtype)
+    price, move_cost = concrete(price, move_cost)
+    day_1, rented_1 = _site(size, *concrete(requests_1, returns_1))
+    day_2, rented_2 = _site(size, *concrete(requests_2, returns_2))
 
     first, second = (n[:, None] for n in np.divmod(np.arange(size**2), size))
     move = np.arange(-max_move, max_move + 1)

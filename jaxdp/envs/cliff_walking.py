@@ -1,12 +1,13 @@
 """Cliff walking."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from jaxdp.builders.function import function_mdp
 from jaxdp.core.checks import Input, check_count
 from jaxdp.envs._parameters import check_finite, check_fractions
 from jaxdp.models.base import MDP
-from jaxdp.models.function import function_mdp
 from jaxdp.models.grid import MOVES, WAYS
 
 
@@ -21,7 +22,7 @@ def cliff_walking(
     rows, cols = check_count("rows", rows, least=2), check_count("cols", cols, least=2)
     check_fractions(slip=slip)
     check_finite(fall_reward=fall_reward)
-    params = slip, fall_reward, jnp.array([rows - 1, cols - 1])
+    params = slip, fall_reward, np.array([rows - 1, cols - 1])
     return function_mdp(
         _step,
         params,

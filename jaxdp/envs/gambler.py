@@ -3,10 +3,10 @@
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdp.builders.function import function_mdp
 from jaxdp.core.checks import Input, check_count
 from jaxdp.envs._parameters import check_fractions
 from jaxdp.models.base import MDP
-from jaxdp.models.function import function_mdp
 
 
 def gambler(goal: int = 100, *, heads: Input = 0.4) -> MDP:

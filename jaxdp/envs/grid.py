@@ -8,6 +8,7 @@ from jaxdp.core.checks import (
     Input,
     as_array,
     check_count,
+    check_memory,
     check_shape,
     check_size,
     namespace,
@@ -49,6 +50,8 @@ def gridworld(
     shape = rows, cols = check_count("rows", rows), check_count("cols", cols)
     check_size(rows * cols, max_states)
     dtype = precision(slip, rewards)
+    # Each cell has a reward, a start probability and six flags, on the host and on the device.
+    check_memory(f"a grid of {rows:,} by {cols:,}", 2 * rows * cols * (2 * dtype.itemsize + 6))
 
     checks = Checks()
     slip = checks.fraction("slip", slip, dtype)

@@ -3,10 +3,10 @@
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdp.builders.function import function_mdp
 from jaxdp.core.checks import Input, as_array, check_count, check_shape
 from jaxdp.envs._parameters import check_finite
 from jaxdp.models.base import MDP
-from jaxdp.models.function import function_mdp
 
 
 def inventory(

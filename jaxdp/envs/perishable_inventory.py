@@ -1,12 +1,17 @@
 """Inventory control for goods that expire."""
 
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
-from jaxdp.core.checks import MAX_STATES, Input, check_count, precision
+from jaxdp.builders.function import check_function_size, function_mdp
+from jaxdp.core.checks import MAX_STATES, Input, as_array, check_count, namespace, precision
+from jaxdp.envs._gamma import gamma_tail
 from jaxdp.envs._parameters import check_finite, check_positive
 from jaxdp.models.base import MDP
-from jaxdp.models.function import function_mdp
+
+_LONGEST_LIFE = 30
+"""Each day at least doubles the states, which are numbered in 31 bits."""
 
 
 def perishable_inventory(
@@ -42,13 +47,18 @@ def perishable_inventory(
         "holding_cost": holding_cost,
     }
     check_finite(**costs)
-    edges = jnp.arange(0.5, events - 1, dtype=precision(demand_shape, demand_rate, costs))
-    above = lax.igammac(jnp.full_like(edges, demand_shape), demand_rate * edges)
-    demand = jnp.maximum(-jnp.diff(above, prepend=1, append=0), 0)
+    if (life := check_count("life", life)) > _LONGEST_LIFE:
+        raise ValueError(f"life must be at most {_LONGEST_LIFE}, whatever max_states, found {life}")
+    check_function_size(size**life, size, events, max_states)
+    dtype = precision(demand_shape, demand_rate, costs)
+    edges = np.arange(0.5, events - 1, dtype=dtype) * as_array("demand_rate", demand_rate, dtype)
+    above = gamma_tail(demand_shape, edges)
+    xp = namespace(above)
+    demand = xp.maximum(-xp.diff(above, prepend=dtype.type(1), append=dtype.type(0)), 0)
     return function_mdp(
         _step,
         (demand, issue == "lifo", costs),
-        states=(size,) * check_count("life", life),
+        states=(size,) * life,
         num_actions=size,
         num_events=events,
         tabulate=tabulate,

@@ -3,10 +3,10 @@
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdp.builders.function import function_mdp
 from jaxdp.core.checks import Input, check_count
-from jaxdp.envs._parameters import check_finite, check_fractions
+from jaxdp.envs._parameters import check_finite, check_fractions, concrete
 from jaxdp.models.base import MDP
-from jaxdp.models.function import function_mdp
 
 
 def river_swim(
@@ -24,6 +24,7 @@ def river_swim(
     stays and pays `source_reward`, and any other is swept down. After Strehl and Littman (2008).
     """
     length = check_count("length", length, least=2)
+    forward, back = concrete(forward, back)
     check_fractions(forward=forward, back=back, **{"forward + back": forward + back})
     check_finite(bank_reward=bank_reward, source_reward=source_reward)
     params = length - 1, forward, back, bank_reward, source_reward

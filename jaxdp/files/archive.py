@@ -1,11 +1,17 @@
 """Models as `.npz` files.
 
 Format 1 holds `format_version`, `kind`, `states`, `actions`, and each field of the model's class
-under its own name. A field that is None is left out. Renaming or reshaping a field is therefore a
-new format, and needs a migration here.
+under its own name. A field that is None is left out, so adding an optional field keeps the format.
+Renaming or reshaping one is a new format, and needs a migration here.
+
+A class that can be written so declares its `kind` as `saved_as`, and lives in the module of that
+name in `jaxdp.models`. Any other is written as its transitions.
 """
 
 import dataclasses
+import importlib
+import math
+import pkgutil
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -14,33 +20,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdp.core.checks import check_size, on_device
+from jaxdp import models
+from jaxdp.builders.transitions import build
+from jaxdp.core.checks import check_memory, check_size, on_device
 from jaxdp.files.labelled import Labelled
+from jaxdp.files.listing import kind_of, transitions_of
 from jaxdp.files.writing import write_arrays
-from jaxdp.models.base import MDP
-from jaxdp.models.dense import DenseMDP
-from jaxdp.models.function import FunctionMDP
-from jaxdp.models.grid import GridMDP
-from jaxdp.models.ragged import RaggedMDP
-from jaxdp.models.sparse import SparseMDP
+from jaxdp.models.base import MDP, STATIC
 
 FORMAT_VERSION = 1
-_KINDS: dict[str, Any] = {
-    "dense": DenseMDP,
-    "sparse": SparseMDP,
-    "ragged": RaggedMDP,
-    "grid": GridMDP,
-}
 
 
 def write_archive(path: Path, labelled: Labelled) -> None:
-    """Write a model. A function cannot be stored, so a function model is written as its lists."""
-    mdp: Any = labelled.mdp.tabulated() if isinstance(labelled.mdp, FunctionMDP) else labelled.mdp
-    kind = next(name for name, cls in _KINDS.items() if type(mdp) is cls)
+    """Write a model."""
+    mdp: Any = labelled.mdp.stored()
+    if kind_of(type(mdp)) is None:
+        sizes = mdp.num_states, mdp.num_actions
+        entries, terminal = transitions_of(mdp), np.asarray(mdp.terminal)
+        mdp = build(entries, *sizes, mdp.start, math.prod(sizes), terminal=terminal)
     fields = {f.name: x for f in dataclasses.fields(mdp) if (x := getattr(mdp, f.name)) is not None}
     header = {
         "format_version": FORMAT_VERSION,
-        "kind": kind,
+        "kind": kind_of(type(mdp)),
         "states": labelled.states,
         "actions": labelled.actions,
     }
@@ -59,6 +60,7 @@ def read_archive(path: Path, max_states: int) -> Labelled:
             with archive.open("start.npy") as member:
                 np.lib.format.read_magic(member)
                 check_size(int(np.prod(np.lib.format.read_array_header_1_0(member)[0])), max_states)
+            check_memory("its arrays", sum(member.file_size for member in archive.infolist()))
         with np.load(path, allow_pickle=False) as arrays:
             return _rebuild(arrays)
     except (zipfile.BadZipFile, KeyError, TypeError, IndexError, EOFError) as error:
@@ -70,26 +72,47 @@ def _rebuild(arrays: Any) -> Labelled:
         raise ValueError(
             f"it has format {version}, and this jaxdp reads format {FORMAT_VERSION}; upgrade jaxdp"
         )
-    cls = _KINDS[str(arrays["kind"])]
+    cls = _class_of(str(arrays["kind"]))
 
     def field(f: dataclasses.Field[Any]) -> Any:
-        if f.name == "done" and f.name not in arrays:
+        if f.name not in arrays and (f.name == "done" or f.default is None):
             return None
-        return int(arrays[f.name]) if f.metadata.get("static") else arrays[f.name]
+        return int(arrays[f.name]) if f.metadata == STATIC else arrays[f.name]
 
     mdp = on_device(cls(**{f.name: field(f) for f in dataclasses.fields(cls)}))
     labelled = Labelled(mdp, arrays["states"].tolist(), arrays["actions"].tolist())
     counts = len(labelled.states), len(labelled.actions)
-    if counts != (mdp.num_states, mdp.num_actions) or not _is_sound(mdp):
+    if counts != (mdp.num_states, mdp.num_actions) or not (_fits(mdp) and _is_sound(mdp)):
         raise ValueError("it is damaged: its arrays are not a valid model")
     return labelled
+
+
+def _class_of(kind: str) -> Any:
+    if kind in {module.name for module in pkgutil.iter_modules(models.__path__)}:
+        for member in vars(importlib.import_module(f"{models.__name__}.{kind}")).values():
+            if isinstance(member, type) and kind_of(member) == kind:
+                return member
+    raise ValueError(f"it holds a model of the unknown kind {kind!r}; upgrade jaxdp")
+
+
+def _fits(mdp: MDP) -> bool:
+    """Whether the arrays that only sampling reads have the shapes of the others."""
+    try:
+        row = jax.eval_shape(lambda mdp: mdp.outcomes_of(jnp.int32(0)), mdp)
+    except (AttributeError, ValueError):
+        return False
+    return len({x.shape for x in row}) == 1
 
 
 @jax.jit
 def _is_sound(mdp: MDP) -> jax.Array:
     sound = mdp.valid & (mdp.rewards < jnp.inf).all() & mdp.available.any(0).all()
     for name, array in vars(mdp).items():
-        if name.endswith(("successors", "state")):
+        if array is None:
+            continue
+        if name.endswith("payoffs"):
+            sound &= jnp.isfinite(array).all()
+        elif name.endswith(("successors", "state")):
             sound &= ((array >= 0) & (array < mdp.num_states)).all()
         elif name.endswith(("probabilities", "matrix", "start")):
             sound &= (array >= 0).all()

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxdp.builders.transitions import Transitions, build
 from jaxdp.core.checks import check_size
 from jaxdp.files.cells import Cells, open_cells
 from jaxdp.files.labelled import Labelled
 from jaxdp.files.labels import read_labels
 from jaxdp.files.reward_table import look_up
-from jaxdp.models.transitions import Transitions, build
 
 _COLUMNS = {
     "state": ("state", "statefrom", "fromstate", "idstatefrom", "idstate"),

@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jaxdp.core.checks import is_traced
 from jaxdp.core.reductions import roundoff, top, total
+from jaxdp.models.outcomes import Outcomes, Transitions, list_outcomes, outcomes
 
 M = TypeVar("M")
 
@@ -161,6 +162,28 @@ class MDP(abc.ABC):
 
     def restrict(self, action: Array) -> "MDP | None":
         """The one-action model that takes `action[s]` in state s, if it can be stored cheaply."""
+        return None
+
+    # Sampling, saving and sharding.
+
+    def outcomes_of(self, state: Array) -> Outcomes:
+        """Each action's transitions from one state. By default all pay the expected reward."""
+        return outcomes(self, state, *self.successors_of(state))
+
+    def for_solvers(self) -> "MDP":
+        """Without what only `outcomes_of` reads, so that models of one shape share a program."""
+        return self
+
+    def listed(self) -> Transitions:
+        """Every transition of a concrete model."""
+        return list_outcomes(self)
+
+    def stored(self) -> "MDP":
+        """The model to save in place of this one: the same, but made of arrays alone."""
+        return self
+
+    def split(self, mesh: Any) -> "MDP | None":
+        """The same model with its states split over devices, if this kind can be."""
         return None
 
     def __repr__(self) -> str:

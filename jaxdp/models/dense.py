@@ -8,19 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxdp.core.checks import (
-    MAX_STATES,
-    Checks,
-    Input,
-    as_array,
-    check_shape,
-    check_size,
-    on_device,
-    precision,
-)
+from jaxdp.core.checks import Input, check_memory, is_traced
 from jaxdp.core.reductions import is_single, pick, roundoff
 from jaxdp.models.base import MDP, Table, model
-from jaxdp.models.rows import check_not_empty, check_rows, reward_shapes, spread_rewards
+from jaxdp.models.outcomes import Outcomes, outcomes
 
 
 @model
@@ -31,6 +22,10 @@ class DenseMDP(Table):
     """`[S * A, S]`. XLA multiplies it three times as fast if it need not reshape it first."""
     most_nonzero: Array
     """The most entries of one row that are not 0. Adding the others rounds nothing."""
+    payoffs: Array | None = dataclasses.field(default=None, kw_only=True)
+    """`[S, A, S]`, each transition's reward, if they differ within a row."""
+
+    saved_as = "dense"
 
     @property
     def relative_error(self) -> Array:
@@ -72,77 +67,37 @@ class DenseMDP(Table):
 
     def restrict(self, action: Array) -> MDP:
         rows = self.matrix[jnp.arange(self.num_states) * self.num_actions + action]
-        return dataclasses.replace(self, matrix=rows, rewards=pick(self.rewards, action)[None])
-
-
-def dense_mdp(
-    transitions: Input,
-    rewards: Input,
-    *,
-    terminal: Input = None,
-    action_mask: Input = None,
-    start: Input = None,
-    max_states: int = MAX_STATES,
-) -> MDP:
-    """A model from a full transition array.
-
-    Args:
-        transitions: `[S, A, S]`, the probability of each next state. Rows are scaled to sum to 1.
-        rewards: `[S]` (paid in the state left), `[S, A]` or `[S, A, S]`. `-inf` marks an action
-            unavailable.
-        terminal: boolean `[S]`, states worth exactly 0 whatever their rows hold.
-        action_mask: boolean `[S, A]`, true where an action is available. Other rows are ignored.
-        start: a distribution `[S]` or one state; by default state 0.
-        max_states: larger models are refused.
-
-    >>> jaxdp.dense_mdp([[[0.5, 0.5]], [[0.0, 1.0]]], [1.0, 0.0])
-    DenseMDP(2 states, 1 actions, up to 2 successors, float64)
-    """
-    dtype = precision(transitions, rewards)
-    transitions = as_array("transitions", transitions)
-    check_shape("transitions", transitions, {"[S, A, S]": (None, None, None)})
-    shape = num_states, num_actions, columns = transitions.shape
-    if num_states != columns and num_actions == columns:
-        raise ValueError(
-            f"transitions must be [S, A, S], but shape {shape} looks like [A, S, S]: "
-            "transpose it with np.transpose(transitions, (1, 0, 2))"
+        return dataclasses.replace(
+            self.for_solvers(),  # type: ignore[type-var]
+            matrix=rows,
+            rewards=pick(self.rewards, action)[None],
+            done=None if self.done is None else pick(self.done, action)[None],
         )
-    check_size(num_states, max_states)
-    check_shape("transitions", transitions, {"[S, A, S]": (num_states, num_actions, num_states)})
-    check_not_empty("transitions", shape)
-    rewards = as_array("rewards", rewards, dtype)
-    check_shape("rewards", rewards, reward_shapes("[S, A, S]", shape))
 
-    checks = Checks()
-    terminal = checks.flags("terminal", terminal, "[S]", shape[:1], default=False)
-    mask = checks.flags("action_mask", action_mask, "[S, A]", shape[:2], default=True)
-    start = checks.start(start, num_states, dtype)
-    transitions = as_array("transitions", transitions, dtype)
-    rewards = spread_rewards(rewards, shape)
-    rows = check_rows(checks, "transitions", transitions, rewards, terminal, mask)
-    return on_device(
-        DenseMDP(
-            start=start,
-            terminal=terminal.copy(),
-            rewards=rows.rewards.T,
-            reward_error=rows.reward_error,
-            valid=checks.valid,
-            done=None,
-            most_nonzero=(rows.probabilities != 0).sum(-1, dtype=jnp.int32).max(),
-            matrix=rows.probabilities.reshape(-1, num_states),
-        )
-    )
+    def outcomes_of(self, state: Array) -> Outcomes:
+        payoffs = None if self.payoffs is None else self.payoffs[state]
+        return outcomes(self, state, *self.successors_of(state), payoffs)
+
+    def for_solvers(self) -> MDP:
+        return dataclasses.replace(self, payoffs=None)
 
 
-def to_dense(mdp: MDP) -> tuple[np.ndarray, np.ndarray]:
+def to_dense(mdp: MDP) -> tuple[Input, Input]:
     """A small model as the `transitions[S, A, S]` and `rewards[S, A]` of `jaxdp.reference`.
 
-    A row sums to less than 1 by its chance of ending.
+    A row sums to less than 1 by its chance of ending, which `dense_mdp(..., may_end=True)` reads
+    back. The arrays are NumPy's, or JAX's under a transformation such as `jit`.
     """
-    transitions, rewards = _dense_arrays(mdp)
-    return np.asarray(transitions), np.asarray(rewards)
+    check_memory(
+        f"to_dense of {mdp.num_states:,} states and {mdp.num_actions:,} actions",
+        2 * mdp.num_states**2 * mdp.num_actions * mdp.dtype.itemsize,  # Transposing makes a copy.
+    )
+    arrays = _dense_arrays(mdp.for_solvers())
+    return arrays if is_traced(arrays) else (np.asarray(arrays[0]), np.asarray(arrays[1]))
 
 
 @jax.jit
 def _dense_arrays(mdp: MDP) -> tuple[Array, Array]:
-    return lax.map(mdp.expect, jnp.eye(mdp.num_states, dtype=mdp.dtype)).T, mdp.rewards.T
+    states = jnp.arange(mdp.num_states)
+    columns = lax.map(lambda state: mdp.expect((states == state).astype(mdp.dtype)), states)
+    return columns.T, mdp.rewards.T

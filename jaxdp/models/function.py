@@ -2,32 +2,23 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
 
-from jaxdp.core.checks import (
-    MAX_STATES,
-    Checks,
-    Input,
-    check_count,
-    check_size,
-    is_traced,
-    on_device,
-    precision,
-)
+from jaxdp.core.checks import check_memory
 from jaxdp.core.reductions import pick
 from jaxdp.models.base import MDP, STATIC, Table, model
-from jaxdp.models.rule import Rule, Step
+from jaxdp.models.outcomes import Outcomes, outcomes
+from jaxdp.models.rule import Rule
+from jaxdp.models.sharded import AXIS, in_parts, placed
 from jaxdp.models.sparse import SparseMDP, gather
-from jaxdp.models.survey import explain, survey, table_length
-
-TABLE_ENTRIES = 2**25
-"""Up to this many transitions are stored by default: 400 MB in float64."""
 
 
 @model
@@ -37,7 +28,7 @@ class FunctionMDP(Table):
     params: Any
     actions: Array | None
     """`[1, S]`, each state's only action if the model follows a policy."""
-    rule: Rule = dataclasses.field(metadata=STATIC)
+    rule: Rule
 
     @property
     def row_length(self) -> int:
@@ -45,13 +36,18 @@ class FunctionMDP(Table):
 
     def _rows(self, numbers: Array) -> tuple[Array, Array]:
         """Successors and scaled probabilities, `[n, A, E]`."""
+        return self._transitions(numbers)[:2]
+
+    def _transitions(self, numbers: Array) -> tuple[Array, Array, Array]:
+        """`_rows`, and each transition's reward."""
         every = self.rule.all_actions(numbers)
         actions = every if self.actions is None else self.actions[:, numbers].T
         used = (self.rewards[:, numbers] > -jnp.inf).T & ~self.terminal[numbers][:, None]
-        chances, successors, _ = self.rule.rows(self.params, numbers, actions, used)
+        chances, successors, payoffs = self.rule.rows(self.params, numbers, actions, used)
         chances = jnp.where(used[..., None], chances.astype(self.dtype), 0)
         mass = chances.sum(-1, keepdims=True)
-        return jnp.maximum(successors, 0), chances / jnp.where(mass > 0, mass, 1)
+        payoffs = jnp.where(chances > 0, payoffs.astype(self.dtype), 0)
+        return jnp.maximum(successors, 0), chances / jnp.where(mass > 0, mass, 1), payoffs
 
     def _over_states(self, rows: Callable[[Any, Array, Array], Array], value: Array) -> Array:
         """`rows(model, value, numbers)` over all states. A sharded model runs it in parts."""
@@ -77,14 +73,6 @@ class FunctionMDP(Table):
         successors, chances = self._rows(state.astype(jnp.int32)[None])
         return successors[0], chances[0]
 
-    def tabulated(self) -> SparseMDP:
-        """The same model with its transitions stored."""
-        successors, chances = self.rule.in_blocks(
-            lambda numbers: [x.T for x in self._rows(numbers)], self.num_actions
-        )
-        shared = {field.name: getattr(self, field.name) for field in dataclasses.fields(Table)}
-        return SparseMDP(**shared, successors=successors, probabilities=chances)
-
     def restrict(self, action: Array) -> MDP:
         if self.actions is not None:
             return self
@@ -92,66 +80,50 @@ class FunctionMDP(Table):
             self, actions=action[None], rewards=pick(self.rewards, action)[None]
         )
 
+    def outcomes_of(self, state: Array) -> Outcomes:
+        return outcomes(self, state, *(x[0] for x in self._transitions(jnp.int32(state)[None])))
 
-def function_mdp(
-    step: Step,
-    params: Any = None,
-    *,
-    states: int | Sequence[int],
-    num_actions: int,
-    num_events: int,
-    feasible: Callable[[Any, Array, Array], Input] | None = None,
-    terminal: Callable[[Any, Array], Input] | None = None,
-    start: Input = None,
-    tabulate: bool | None = None,
-    max_states: int = MAX_STATES,
-) -> MDP:
-    """A model from a JAX function, the way inventory and queueing problems are written.
+    def stored(self) -> MDP:
+        # A successor, a probability and a reward each, in blocks and then joined.
+        size = 2 * self.work * (np.dtype(np.int32).itemsize + 2 * self.dtype.itemsize)
+        check_memory(f"a table of {self.work:,} transitions", size)
+        successors, chances, payoffs, differ = _tabulated(self)
+        return SparseMDP(
+            **{field.name: getattr(self, field.name) for field in dataclasses.fields(Table)},
+            successors=successors,
+            probabilities=chances,
+            payoffs=payoffs if np.asarray(differ).any() else None,
+        )
 
-    Args:
-        step: `step(params, state, action, event) -> (probability, next_state, reward)` for one
-            transition. The next state of an event with probability 0 is ignored.
-        params: a pytree of numbers. Put here whatever is swept or differentiated.
-        states: a count, or a shape: then a state is an integer vector, numbered in C order.
-        num_actions: actions run from 0.
-        num_events: events run from 0.
-        feasible: `feasible(params, state, action)`, whether an action is available.
-        terminal: `terminal(params, state)`, whether a state is worth exactly 0.
-        start: a distribution `[S]` or one state's number; by default state 0.
-        tabulate: whether to store all transitions, which is faster. By default they are stored if
-            there are at most 2^25. Otherwise each sweep computes them again, a block at a time.
-        max_states: larger models are refused.
+    def split(self, mesh: Mesh) -> MDP | None:
+        return placed(self, ShardedFunctionMDP, mesh)
 
-    >>> def walk(heads, state, action, event):
-    ...     chance = jnp.where(event == 1, heads, 1 - heads)
-    ...     return chance, jnp.clip(state + 2 * event - 1, 0, 9), state == 9
-    >>> jaxdp.function_mdp(walk, 0.6, states=10, num_actions=1, num_events=2)
-    SparseMDP(10 states, 1 actions, up to 2 successors, float64)
-    """
-    if is_traced(states):
-        check_count("states", states)
-    sizes = tuple(check_count("states", size) for size in np.ravel(states).tolist())
-    space = sizes if np.ndim(states) else sizes[0]
-    num_actions = check_count("num_actions", num_actions)
-    num_events = check_count("num_events", num_events)
-    rule = Rule(step, feasible, terminal, space, num_actions, num_events)
-    check_size(rule.num_states, max_states)
-    if tabulate is None:
-        tabulate = rule.num_transitions <= TABLE_ENTRIES
-    zero = np.int32(0)
-    chance, _, reward = jax.eval_shape(rule.outcome, params, zero, zero, zero)
-    dtype = precision(params, otherwise=precision(chance, reward))
 
-    checks = Checks()
-    start = checks.start(start, rule.num_states, dtype)
-    length = table_length(rule, params, dtype) if tabulate else 0
-    lists, is_terminal, passed = survey(rule, params, dtype, length)
-    if is_traced(passed):
-        checks.require(passed, str)
-    elif not (passed := np.asarray(passed)).all():
-        explain(rule, params, dtype, int(passed.argmin()))
-    shared = {"start": start, "terminal": is_terminal, "valid": checks.valid}
-    if tabulate:
-        return on_device(SparseMDP(**shared, **lists._asdict()))
-    table = {"rewards": lists.rewards, "reward_error": lists.reward_error, "done": None}
-    return on_device(FunctionMDP(**shared, **table, params=params, actions=None, rule=rule))
+@jax.jit
+def _tabulated(mdp: FunctionMDP) -> list[Array]:
+    """The lists `[E, A, S]`, and whether the rewards differ within each row."""
+
+    def lists(numbers: Array) -> list[Array]:
+        successors, chances, payoffs = mdp._transitions(numbers)
+        most, least = (jnp.where(chances > 0, x, -jnp.inf).max(-1) for x in (payoffs, -payoffs))
+        return [x.T for x in (successors, chances, payoffs, most > -least)]
+
+    return mdp.rule.in_blocks(lists, mdp.num_actions)
+
+
+@model
+class ShardedFunctionMDP(FunctionMDP):
+    """Nothing is stored, so it is the computing that is split."""
+
+    mesh: Mesh = dataclasses.field(metadata=STATIC)
+
+    def _over_states(self, rows: Callable[[Any, Array, Array], Array], value: Array) -> Array:
+        count = -(-self.num_states // self.mesh.size)
+
+        def share(mdp: FunctionMDP, value: Array) -> Array:
+            first = lax.axis_index(AXIS) * count
+            return mdp.rule.in_blocks(
+                lambda numbers: rows(mdp, value, numbers), mdp.num_actions, first, count
+            )
+
+        return in_parts(self.mesh, share, P(), P())(self, value)[:, : self.num_states]

@@ -11,6 +11,7 @@ from jaxdp.core.checks import is_traced
 from jaxdp.core.reductions import peaks, roundoff
 from jaxdp.models import checkerboard, stencil
 from jaxdp.models.base import MDP, STATIC, model
+from jaxdp.models.outcomes import Outcomes
 from jaxdp.models.rows import mean_reward
 
 MOVES = ((-1, 0), (1, 0), (0, -1), (0, 1))
@@ -42,6 +43,8 @@ class GridMDP(MDP):
     rows: int = dataclasses.field(metadata=STATIC)
     cols: int = dataclasses.field(metadata=STATIC)
 
+    saved_as = "grid"
+
     @property
     def num_actions(self) -> int:
         return 4
@@ -72,6 +75,14 @@ class GridMDP(MDP):
         chances = jnp.stack([1 - self.slip, self.slip / 2, self.slip / 2])
         chances = jnp.where(self.terminal[state], 0, jnp.broadcast_to(chances, (4, 3)))
         return landings[np.array(WAYS)], chances
+
+    def outcomes_of(self, state: Array) -> Outcomes:
+        cells, chances = self.successors_of(state)
+        # A terminal cell's one outcome is to end. `self.rewards` would compute every cell's.
+        done = jnp.broadcast_to(self.terminal[state], cells.shape)
+        chances = jnp.where(done, np.eye(1, 3, dtype=self.dtype), chances)
+        paid = jnp.where(done, 0, self.cell_rewards[cells])
+        return Outcomes(jnp.where(done, state, cells), chances, paid, done)
 
     def largest(self, value: Array) -> Array:
         up, down, left, right = self._landings(value)

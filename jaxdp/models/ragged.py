@@ -2,17 +2,19 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import Mesh
 
-from jaxdp.core.checks import Input, is_traced, namespace
 from jaxdp.core.reductions import one_hot
 from jaxdp.models.base import MDP, STATIC, model
-from jaxdp.models.sparse import SparseMDP, gather
+from jaxdp.models.outcomes import Transitions, joined
+from jaxdp.models.sharded import placed
+from jaxdp.models.sparse import LIST_FIELDS, ShardedSparseMDP, SparseMDP, gather
 
 
 @model
@@ -30,6 +32,11 @@ class RaggedMDP(SparseMDP):
     piece_action: Array
     most_pieces: int = dataclasses.field(metadata=STATIC)
     """The most pieces that one state has."""
+    _: dataclasses.KW_ONLY
+    piece_payoffs: Array | None = None
+    piece_done_probabilities: Array | None = None
+
+    saved_as = "ragged"
 
     @property
     def row_length(self) -> int:
@@ -57,14 +64,7 @@ class RaggedMDP(SparseMDP):
         return self._rows(super().largest(value)).max(there.max(1))
 
     def successors_of(self, state: Array) -> tuple[Array, Array]:
-        successors, chances = super().successors_of(state)
-        pieces = jnp.searchsorted(self.piece_state, state) + jnp.arange(self.most_pieces)
-        is_own = (pieces < len(self.piece_state)) & (self.piece_state[pieces] == state)
-        owns = is_own[None] & one_hot(self.piece_action[pieces], self.num_actions)
-        more = owns[..., None] * self.piece_probabilities[pieces][None]
-        more = more.reshape(self.num_actions, -1)
-        beyond = jnp.broadcast_to(self.piece_successors[pieces].ravel(), more.shape)
-        return jnp.hstack([successors, beyond]), jnp.hstack([chances, more])
+        return self._row("successors", state), self._row("probabilities", state)
 
     def drift_at(self, state: Array, value: Array) -> Array:
         def add_piece(piece: Array, drift: Array) -> Array:
@@ -85,72 +85,36 @@ class RaggedMDP(SparseMDP):
             piece_action=jnp.zeros_like(self.piece_action),
         )
 
+    def _row(self, field: str, state: Array) -> Any:
+        if (listed := super()._row(field, state)) is None:
+            return None
+        pieces = jnp.searchsorted(self.piece_state, state) + jnp.arange(self.most_pieces)
+        is_own = (pieces < len(self.piece_state)) & (self.piece_state[pieces] == state)
+        owns = is_own[None] & one_hot(self.piece_action[pieces], self.num_actions)
+        more = jnp.where(owns[..., None], getattr(self, f"piece_{field}")[pieces][None], 0)
+        return jnp.hstack([listed, more.reshape(self.num_actions, -1)])
 
-class Layout(NamedTuple):
-    """Where each of N transitions goes. An index of N marks an empty place."""
+    def for_solvers(self) -> MDP:
+        lean: Any = super().for_solvers()
+        return dataclasses.replace(lean, piece_payoffs=None, piece_done_probabilities=None)
 
-    lists: Input
-    """`[K, A, S]`."""
-    pieces: Input
-    """`[B, W]`."""
-    piece_state: Input
-    piece_action: Input
-    most_pieces: int
+    def listed(self) -> Transitions:
+        # The default would give every state as many places as the one with the most pieces has.
+        host = jax.device_get(self)
+        chances, ended = host.piece_probabilities, host.piece_done_probabilities
+        chances = chances if ended is None else chances + ended
+        at = np.nonzero(chances)
+        state, action = host.piece_state[at[0]], host.piece_action[at[0]]
+        done = host.piece_probabilities[at] == 0
+        next_state = np.where(done, state, host.piece_successors[at])
+        paid = host.rewards[action, state] if host.payoffs is None else host.piece_payoffs[at]
+        lists = SparseMDP(**{f.name: getattr(self, f.name) for f in dataclasses.fields(SparseMDP)})
+        return joined(lists.listed(), (state, action, next_state, chances[at], paid, done))
 
-    @classmethod
-    def of(cls, state: Input, action: Input, num_states: int, num_actions: int) -> "Layout":
-        """Lay out transitions in at most about four places each."""
-        count = len(state)
-        if is_traced(state, action):  # Row lengths are unknown: each transition is its own piece.
-            order: Input = jnp.argsort(state).astype(jnp.int32)
-            empty = np.full((1, num_actions, num_states), count, np.int32)
-            state, action = jnp.asarray(state)[order], jnp.asarray(action)[order]
-            return cls(empty, order[:, None], state, action, count)
+    def split(self, mesh: Mesh) -> MDP | None:
+        return placed(self, ShardedRaggedMDP, mesh, LIST_FIELDS)
 
-        row = state.astype(np.int64) * num_actions + action
-        order = np.append(np.argsort(row, kind="stable"), count).astype(np.int32)
-        length = np.bincount(row, minlength=num_states * num_actions)
-        end = np.cumsum(length)
 
-        def places(begin: np.ndarray, end: np.ndarray, width: int) -> np.ndarray:
-            position = begin[:, None] + np.arange(width)
-            return order[np.where(position < end[:, None], position, count)]
-
-        fair = max(1, 2 * count // len(length))
-        fitting = length if length.max() <= 2 * fair else length[length <= fair]
-        width = int(fitting.max(initial=1))
-        lists = places(end - length, end, width).reshape(num_states, num_actions, width).T
-
-        long = np.flatnonzero(length > width)
-        excess = length[long] - width
-        piece_width = int(np.clip(excess.sum() // max(len(long), 1), 1, 1024))
-        pieces_each = -(-excess // piece_width)
-        owner = np.repeat(long, pieces_each)
-        first_piece = np.cumsum(pieces_each) - pieces_each
-        number = np.arange(len(owner)) - np.repeat(first_piece, pieces_each)
-        begin = (end - length)[owner] + width + number * piece_width
-        pieces = places(begin, end[owner], piece_width)
-        piece_state, piece_action = (x.astype(np.int32) for x in np.divmod(owner, num_actions))
-        most_pieces = int(np.bincount(piece_state).max(initial=0))
-        return cls(lists, pieces, piece_state, piece_action, most_pieces)
-
-    @property
-    def row_length(self) -> int:
-        """The most terms in one sum of `row_sums`."""
-        overflow = self.pieces.shape[1] + self.most_pieces if self.most_pieces else 0
-        return len(self.lists) + overflow
-
-    def place(self, entries: Input) -> tuple[Input, Input]:
-        """One number for each transition, as the lists and the pieces, with 0 in empty places."""
-        xp = namespace(entries, self.pieces)
-        padded = xp.concatenate([entries, xp.zeros(1, entries.dtype)])
-        return padded[self.lists], padded[self.pieces]
-
-    def row_sums(self, entries: Input) -> Input:
-        """The sum of one number for each transition over each row, `[A, S]`."""
-        lists, pieces = self.place(entries)
-        sums, rows = lists.sum(0), (self.piece_action, self.piece_state)
-        if isinstance(sums, jax.Array):
-            return sums.at[rows].add(pieces.sum(1))
-        np.add.at(sums, rows, pieces.sum(1))
-        return sums
+@model
+class ShardedRaggedMDP(RaggedMDP, ShardedSparseMDP):
+    """Only the lists are split. Every device has the pieces of the long rows."""

@@ -1,9 +1,10 @@
 """A user's model functions, applied to a block of states at a time."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,22 +12,23 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdp.core.checks import Input
+from jaxdp.core.tracing import Traced
+from jaxdp.models.base import STATIC, model
 
 BLOCK_ENTRIES = 2**17
 """Transitions computed at a time."""
 
-Step = Callable[[Any, Array, Array, Array], tuple[Input, Input, Input]]
 
+@model
+class Rule:
+    """The traces of the user's functions, and the spaces they act on."""
 
-class Rule(NamedTuple):
-    """The user's functions, and the spaces they act on."""
-
-    step: Step
-    feasible: Callable[[Any, Array, Array], Input] | None
-    terminal: Callable[[Any, Array], Input] | None
-    states: int | tuple[int, ...]
-    num_actions: int
-    num_events: int
+    step: Traced
+    feasible: Traced | None
+    terminal: Traced | None
+    states: int | tuple[int, ...] = dataclasses.field(metadata=STATIC)
+    num_actions: int = dataclasses.field(metadata=STATIC)
+    num_events: int = dataclasses.field(metadata=STATIC)
 
     @property
     def num_states(self) -> int:
@@ -38,19 +40,25 @@ class Rule(NamedTuple):
         """S times A times the number of events."""
         return self.num_states * self.num_actions * self.num_events
 
+    @property
+    def pays_by_event(self) -> bool:
+        """False if the reward is computed without the event, and so is the same along a row."""
+        return self.step.program.may_depend(result=-1, argument=-1)
+
     def state(self, number: Array) -> Array:
         """The state with this number, as the user's functions see it."""
         if isinstance(self.states, int):
             return number
         return jnp.stack(jnp.unravel_index(number, self.states))
 
-    def number(self, state: Array) -> Array:
-        """The number of a state, or -1 if there is no such state."""
+    def number(self, state: Input) -> Input:
+        """The number of a state, or of each in a NumPy array; -1 if there is no such state."""
+        xp = np if isinstance(state, np.ndarray) else jnp
         sizes = np.asarray(self.states, np.int32)
-        whole = state.astype(jnp.int32)
-        exists = ((state >= 0) & (state < sizes) & (state == whole)).all()
+        whole, axes = state.astype(np.int32), tuple(range(-sizes.ndim, 0))
+        exists = ((state >= 0) & (state < sizes) & (state == whole)).all(axes)
         strides = np.cumprod([1, *np.atleast_1d(sizes)[:0:-1]])[::-1].reshape(sizes.shape)
-        return jnp.where(exists, (whole * strides.astype(np.int32)).sum(), -1)
+        return xp.where(exists, (whole * strides.astype(np.int32)).sum(axes, np.int32), -1)
 
     def all_actions(self, numbers: Array) -> Array:
         """Every action for each of these states, `[n, A]`."""
@@ -65,25 +73,14 @@ class Rule(NamedTuple):
         if self.feasible is not None:
             over_actions = jax.vmap(functools.partial(self.feasible, params), (None, 0))
             mask = jax.vmap(over_actions)(states, actions)
-        if (terminal.shape, mask.shape) != (actions.shape[:1], actions.shape):
-            raise ValueError("terminal and feasible must each return one boolean")
         return terminal.astype(bool), mask.astype(bool)
 
     def outcome(
         self, params: Any, number: Array, action: Array, event: Array
     ) -> tuple[Array, Array, Array]:
-        """The user's `(probability, next_state, reward)`, with their shapes checked."""
-        result = self.step(params, self.state(number), action, event)
-        if not isinstance(result, Sequence) or len(result) != 3:
-            raise ValueError("step must return (probability, next_state, reward)")
-        probability, next_state, reward = map(jnp.asarray, result)
-        wanted = ((), np.shape(self.states), ())
-        if (found := (probability.shape, next_state.shape, reward.shape)) != wanted:
-            raise ValueError(
-                f"step must return (probability, next_state, reward) of shapes {wanted}, "
-                f"found {found}"
-            )
-        return probability, next_state, reward
+        """The user's `(probability, next_state, reward)`."""
+        probability, next_state, reward = self.step(params, self.state(number), action, event)
+        return jnp.asarray(probability), jnp.asarray(next_state), jnp.asarray(reward)
 
     def rows(
         self, params: Any, numbers: Array, actions: Array, used: Array

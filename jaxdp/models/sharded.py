@@ -1,4 +1,4 @@
-"""Models whose transitions are split by state over several devices.
+"""Splitting a model's transitions by state over several devices.
 
 Each device reads the whole value vector and computes the rows of its own states. Solvers need not
 know: JAX's partitioner carries that split through the rest of a sweep.
@@ -9,74 +9,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxdp.core.checks import is_traced
-from jaxdp.models.base import MDP, STATIC, model
-from jaxdp.models.function import FunctionMDP
-from jaxdp.models.ragged import RaggedMDP
-from jaxdp.models.sparse import SparseMDP
+from jaxdp.models.base import MDP, STATIC
 
-_AXIS = "states"
-_LISTS = P(None, None, _AXIS)
-
-
-def _split(mesh: Mesh, rows: Callable[..., Array], *in_specs: P) -> Callable[..., Array]:
-    return jax.shard_map(
-        rows, mesh=mesh, in_specs=in_specs, out_specs=P(None, _AXIS), check_vma=False
-    )
-
-
-@model
-class ShardedSparseMDP(SparseMDP):
-    """The lists are padded with empty states, so that every device has as many."""
-
-    mesh: Mesh = dataclasses.field(metadata=STATIC)
-
-    def _padded(self, per_state: Array) -> Array:
-        return jnp.pad(per_state, (0, self.successors.shape[-1] - self.num_states))
-
-    def _over_lists(self, rows: Callable[..., Array], value: Array) -> Array:
-        split = _split(self.mesh, rows, _LISTS, _LISTS, P(), P(_AXIS))
-        table = split(self.successors, self.probabilities, value, self._padded(value))
-        return table[:, : self.num_states]
-
-    def _lists_of(self, lists: Array, action: Array) -> Array:
-        return super()._lists_of(lists, self._padded(action))
-
-
-@model
-class ShardedRaggedMDP(RaggedMDP, ShardedSparseMDP):
-    """Only the lists are split. Every device has the pieces of the long rows."""
-
-
-@model
-class ShardedFunctionMDP(FunctionMDP):
-    """Nothing is stored, so it is the computing that is split."""
-
-    mesh: Mesh = dataclasses.field(metadata=STATIC)
-
-    def _over_states(self, rows: Callable[[Any, Array, Array], Array], value: Array) -> Array:
-        count = -(-self.num_states // self.mesh.size)
-
-        def share(mdp: FunctionMDP, value: Array) -> Array:
-            first = lax.axis_index(_AXIS) * count
-            return mdp.rule.in_blocks(
-                lambda numbers: rows(mdp, value, numbers), mdp.num_actions, first, count
-            )
-
-        return _split(self.mesh, share, P(), P())(self, value)[:, : self.num_states]
-
-
-_SHARDED: dict[type, Any] = {
-    SparseMDP: ShardedSparseMDP,
-    RaggedMDP: ShardedRaggedMDP,
-    FunctionMDP: ShardedFunctionMDP,
-}
+AXIS = "states"
+LISTS = P(None, None, AXIS)
 
 
 def shard(mdp: MDP, devices: Mesh | Sequence[Any] | None = None) -> MDP:
@@ -89,32 +31,48 @@ def shard(mdp: MDP, devices: Mesh | Sequence[Any] | None = None) -> MDP:
         mdp: a concrete sparse or function model.
         devices: a mesh or a list; by default all of `jax.devices()`.
     """
-    if type(mdp) not in _SHARDED or is_traced(mdp):
+    if devices is None:
+        devices = jax.devices()
+    mesh = Mesh(np.ravel(devices.devices if isinstance(devices, Mesh) else devices), (AXIS,))
+    if not isinstance(mdp, MDP) or is_traced(mdp) or (split := mdp.split(mesh)) is None:
         raise ValueError(
             f"mdp must be a concrete sparse or function model, not yet split; found {mdp!r}"
         )
-    if devices is None:
-        devices = jax.devices()
-    mesh = Mesh(np.ravel(devices.devices if isinstance(devices, Mesh) else devices), (_AXIS,))
+    return split
+
+
+def in_parts(mesh: Mesh, rows: Callable[..., Array], *in_specs: P) -> Callable[..., Array]:
+    """`rows` run on every device, each of which gives its own states' part of a table `[A, S]`."""
+    return jax.shard_map(
+        rows, mesh=mesh, in_specs=in_specs, out_specs=P(None, AXIS), check_vma=False
+    )
+
+
+def placed(mdp: Any, sharded: type[Any], mesh: Mesh, lists: Sequence[str] = ()) -> MDP | None:
+    """`mdp` as its subclass `sharded`, with the fields `lists` split and the others copied.
+
+    None for a model of any other class, whose own behaviour `sharded` would lose.
+    """
+    if type(mdp) not in sharded.__bases__[:1]:
+        return None
     count = -(-mdp.num_states // mesh.size)
 
     def copied(leaf: Any) -> Array:
         whole = NamedSharding(mesh, P())
         return jax.make_array_from_callback(np.shape(leaf), whole, lambda _: np.asarray(leaf))
 
-    def split(lists: Array) -> Array:
+    def split(table: Array) -> Array:
         def part(index: Any) -> np.ndarray:
-            own = np.asarray(lists)[index]
+            own = np.asarray(table)[index]
             return np.pad(own, ((0, 0), (0, 0), (0, count - own.shape[-1])))
 
-        shape = (*lists.shape[:2], count * mesh.size)
-        return jax.make_array_from_callback(shape, NamedSharding(mesh, _LISTS), part)
+        shape = (*table.shape[:2], count * mesh.size)
+        return jax.make_array_from_callback(shape, NamedSharding(mesh, LISTS), part)
 
-    def placed(field: dataclasses.Field[Any]) -> Any:
+    def place(field: dataclasses.Field[Any]) -> Any:
         content = getattr(mdp, field.name)
-        if field.name in ("successors", "probabilities"):
-            return split(content)
-        return content if field.metadata.get("static") else jax.tree.map(copied, content)
+        if field.metadata == STATIC:
+            return content
+        return jax.tree.map(split if field.name in lists else copied, content)
 
-    fields = dataclasses.fields(mdp)  # type: ignore[arg-type]
-    return _SHARDED[type(mdp)](**{field.name: placed(field) for field in fields}, mesh=mesh)
+    return sharded(**{field.name: place(field) for field in dataclasses.fields(mdp)}, mesh=mesh)

@@ -1,13 +1,13 @@
 """Models from Gymnasium's transition tables. Gymnasium itself is never imported."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxdp.builders.transitions import Transitions, build
 from jaxdp.core.checks import MAX_STATES, Input, check_size
 from jaxdp.models.base import MDP
-from jaxdp.models.transitions import Transitions, build
 
 _NEUTRAL_WRAPPERS = {
     "TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "RecordVideo",
@@ -22,7 +22,8 @@ def from_gymnasium(env_or_table: Any, *, start: Input = None, max_states: int = 
     `P[s][a]` is a list of `(probability, next_state, reward, done)`, and `P` may be made of dicts
     or lists. A time limit is not part of the model: use `backward_induction` for one. States keep
     the numbers of the unwrapped environment. An environment is refused if it has no table, or if
-    the table does not describe it, as under a wrapper that changes rewards or actions.
+    the table may not describe it: under a wrapper that changes rewards or actions, or in a subclass
+    that overrides `step`. One that overrides `reset` needs `start`.
 
     Args:
         env_or_table: the environment, wrapped or not, or its table.
@@ -39,6 +40,7 @@ def from_gymnasium(env_or_table: Any, *, start: Input = None, max_states: int = 
         env = _described_by_table(env_or_table)
         table = env.P
         if start is None:
+            _check_reset(env_or_table, env)
             start = getattr(env, "initial_state_distrib", None)
     if isinstance(table, str):
         raise ValueError(f"env_or_table is a string; pass gymnasium.make({table!r})")
@@ -91,20 +93,64 @@ def _described_by_table(env: Any) -> Any:
             f"{name} with fickle_passenger=True changes the destination in step(), which its table "
             "does not describe"
         )
-    while env is not core:
-        if _alters_steps(env):
+    if owner := _overrider(core, "step"):
+        raise ValueError(
+            f"{owner} overrides step(), so its table may not describe it; if it does, pass "
+            "env.unwrapped.P and start"
+        )
+    for wrapper in _wrappers(env, core):
+        if not _is_neutral(wrapper, "step"):
             raise ValueError(
-                f"the wrapper {type(env).__name__} may change rewards or actions, which the table "
-                f"of {name} does not describe; pass env.unwrapped to solve it without the wrapper"
+                f"the wrapper {type(wrapper).__name__} may change rewards or actions, which the "
+                f"table of {name} does not describe; pass env.unwrapped to solve it without the "
+                "wrapper"
             )
-        env = env.env
     return core
 
 
-def _alters_steps(wrapper: Any) -> bool:
-    """Whether the `step` that a wrapper runs might do more than pass on or relabel observations."""
-    owner = next(cls for cls in type(wrapper).__mro__ if "step" in vars(cls))
-    is_builtin = owner.__module__.partition(".")[0] in ("gymnasium", "gym")
-    return not (
-        is_builtin and owner.__name__ in {*_NEUTRAL_WRAPPERS, "Wrapper", "ObservationWrapper"}
+def _check_reset(env: Any, core: Any) -> None:
+    """Refuse an environment whose episodes may not begin where `initial_state_distrib` says."""
+    owners = [type(x).__name__ for x in _wrappers(env, core) if not _is_neutral(x, "reset")]
+    for owner in filter(None, [*owners, _overrider(core, "reset")]):
+        raise ValueError(
+            f"{owner} overrides reset(), which may move the start; pass start, as one state or a "
+            "distribution such as env.unwrapped.initial_state_distrib"
+        )
+
+
+def _wrappers(env: Any, core: Any) -> Iterator[Any]:
+    while env is not core:
+        yield env
+        env = env.env
+
+
+def _owners(env: Any, method: str) -> list[Any]:
+    """Whatever defines a method, beginning with the one that runs: the object, or its classes."""
+    return [x for x in (env, *type(env).__mro__) if method in getattr(x, "__dict__", ())]
+
+
+def _is_gymnasiums(owner: Any, names: Collection[str] | None = None) -> bool:
+    """Whether this is one of Gymnasium's own classes, with one of these names."""
+    return (
+        isinstance(owner, type)
+        and owner.__module__.partition(".")[0] in ("gymnasium", "gym")
+        and (names is None or owner.__name__ in names)
     )
+
+
+def _is_neutral(wrapper: Any, method: str) -> bool:
+    """Whether a wrapper's method does no more than pass on or relabel observations."""
+    # Of Gymnasium's wrappers only Atari's moves the start, and its `step` is not neutral either.
+    names = {*_NEUTRAL_WRAPPERS, "Wrapper", "ObservationWrapper"} if method == "step" else None
+    return all(_is_gymnasiums(owner, names) for owner in _owners(wrapper, method)[:1])
+
+
+def _overrider(core: Any, method: str) -> str | None:
+    """The name of what replaces a working method, which the table was written to describe."""
+    owners = [
+        owner
+        for owner in _owners(core, method)
+        if not _is_gymnasiums(owner, {"Env"})
+        and not getattr(getattr(owner, method), "__isabstractmethod__", False)
+    ]
+    return getattr(owners[0], "__name__", type(core).__name__) if len(owners) > 1 else None

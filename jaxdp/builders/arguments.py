@@ -1,0 +1,68 @@
+"""The arguments that the constructors from arrays share."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxdp.core.checks import Checks, Input, as_array, check_shape, is_traced, namespace
+
+_CHOICE = (
+    "Pass pay_terminal=True to pay a terminal state's reward in one last step, or "
+    "pay_terminal=False to leave the state worth 0"
+)
+
+
+def check_not_empty(name: str, shape: tuple[int, ...]) -> None:
+    """Require at least one state, action and successor."""
+    if 0 in shape:
+        raise ValueError(f"{name} needs at least one state and one action, found shape {shape}")
+
+
+def check_switch(name: str, setting: Any) -> bool:
+    """Require True or False."""
+    if not isinstance(setting, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False, and not traced; found {setting!r}")
+    return bool(setting)
+
+
+def check_rewards(
+    rewards: Input, dtype: np.dtype, shape: tuple[int, ...], label: str | None = None
+) -> Input:
+    """Rewards `[]`, `[S]` or `[S, A]`, or if it has a `label`, of the transitions' whole shape."""
+    rewards = as_array("rewards", rewards)
+    allowed: dict[str, Any] = {"[]": (), "[S]": shape[:1], "[S, A]": shape[:2]}
+    check_shape("rewards", rewards, allowed | ({label: shape} if label else {}))
+    return as_array("rewards", rewards, dtype)
+
+
+def by_row(rewards: Input, shape: tuple[int, ...]) -> Input:
+    """Rewards `[]` or `[S]` as `[S, A]`. Others stay as they are."""
+    if rewards.ndim >= 2:
+        return rewards
+    return namespace(rewards).broadcast_to(rewards.reshape(-1, 1), shape[:2])
+
+
+def pays_terminal(checks: Checks, pay_terminal: Any, rewards: Input, terminal: Input) -> bool:
+    """Whether terminal states pay their rewards. Refuses to drop one unasked.
+
+    With rewards by state, the textbooks disagree on whether the last state's is paid.
+    """
+    if pay_terminal is not None:
+        if check_switch("pay_terminal", pay_terminal) and rewards.ndim > 2:
+            raise ValueError(
+                "pay_terminal=True needs rewards [S] or [S, A]; with a reward for each transition, "
+                "add a terminal state's reward to the transitions that enter it"
+            )
+        return bool(pay_terminal)
+    if rewards.ndim != 1 or not (is_traced(terminal) or terminal.any()):
+        return False
+    if is_traced(rewards):
+        raise ValueError(
+            f"rewards [S] are traced, so it is unknown whether terminal states have any. {_CHOICE}"
+        )
+    if (rewards != rewards[0]).any():  # One reward for all is the cost of a step.
+        checks.require(
+            ~terminal | (rewards == 0),
+            lambda s: f"rewards gives terminal state {s} the reward {rewards[s]}. {_CHOICE}",
+        )
+    return False

@@ -1,0 +1,151 @@
+"""A model from successor lists of one length."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxdp.builders.arguments import by_row, check_not_empty, check_rewards, pays_terminal
+from jaxdp.builders.rows import Given, Padded, Rows, Wording, check_rows, table_fields
+from jaxdp.core.checks import (
+    MAX_STATES,
+    Checks,
+    Input,
+    as_array,
+    check_memory,
+    check_shape,
+    check_size,
+    is_traced,
+    on_device,
+    precision,
+)
+from jaxdp.models.base import MDP
+from jaxdp.models.sparse import LIST_FIELDS, SparseMDP
+
+_BLOCK_ENTRIES = 2**18
+"""Concrete transitions checked at a time, so that the temporaries stay in the cache."""
+_ALIGNMENT = 64
+"""JAX on a CPU adopts an array without a copy if its address is a multiple of this."""
+
+
+def sparse_mdp(
+    next_states: Input,
+    probabilities: Input,
+    rewards: Input,
+    *,
+    done: Input = None,
+    terminal: Input = None,
+    pay_terminal: bool | None = None,
+    action_mask: Input = None,
+    start: Input = None,
+    max_states: int = MAX_STATES,
+) -> MDP:
+    """A model from K successors for each state and action.
+
+    Args:
+        next_states: integers `[S, A, K]`. Repeated successors add up. One with probability 0 is
+            ignored, so short lists may be padded with anything.
+        probabilities: `[S, A, K]`. Rows are scaled to sum to 1.
+        rewards: `[S]` (paid in the state left), `[S, A]` or `[S, A, K]`. `-inf` marks an action
+            unavailable.
+        done: boolean `[S, A, K]`, transitions after whose reward the episode ends.
+        terminal: boolean `[S]`, states worth exactly 0 whatever their rows hold.
+        pay_terminal: True makes a terminal state take one last step, which pays its reward and is
+            done. False leaves it worth 0. Required if `[S]` rewards would be lost, or are traced.
+        action_mask: boolean `[S, A]`, true where an action is available. Other rows are ignored.
+        start: a distribution `[S]` or one state; by default state 0.
+        max_states: larger models are refused.
+
+    >>> jaxdp.sparse_mdp([[[1]], [[0]]], [[[1.0]], [[1.0]]], [1.0, 0.0])
+    SparseMDP(2 states, 1 actions, up to 1 successors, float64)
+    """
+    dtype = precision(probabilities, rewards)
+    next_states = as_array("next_states", next_states)
+    check_shape("next_states", next_states, {"[S, A, K]": (None, None, None)})
+    shape = num_states, num_actions, length = next_states.shape
+    check_size(num_states, max_states)
+    check_not_empty("next_states", shape)
+    check_lists_size(shape, dtype)
+    probabilities = as_array("probabilities", probabilities)
+    check_shape("probabilities", probabilities, {"[S, A, K]": shape})
+    rewards = check_rewards(rewards, dtype, shape, "[S, A, K]")
+
+    checks = Checks()
+    terminal = checks.flags("terminal", terminal, "[S]", shape[:1], default=False)
+    mask = checks.flags("action_mask", action_mask, "[S, A]", shape[:2], default=True)
+    if done is not None:
+        done = checks.flags("done", done, "[S, A, K]", shape, default=False)
+    start = checks.start(start, num_states, dtype)
+    pays = pays_terminal(checks, pay_terminal, rewards, terminal)
+    rewards = rewards[..., 0] if rewards.shape[2:] == (1,) else by_row(rewards, shape)
+    given = Given(probabilities, rewards, terminal, mask, next_states, done)
+
+    def check(states: slice, keep_payoffs: bool) -> dict[str, Any]:
+        block = Given(*(None if x is None else x[states] for x in given))
+        rows = check_rows(
+            checks,
+            Padded(length),
+            block._replace(probabilities=as_array("probabilities", block.probabilities, dtype)),
+            Wording().from_state(states.start),
+            num_states=num_states,
+            pay_terminal=pays,
+            keep_payoffs=keep_payoffs,
+        )
+        return list_fields(rows)
+
+    if is_traced(given):
+        fields = check(slice(0, num_states), False)
+    else:
+        fields = _assemble(check, num_states, max(1, _BLOCK_ENTRIES // (num_actions * length)))
+    return on_device(SparseMDP(**fields, start=start, valid=checks.valid))
+
+
+def check_lists_size(shape: tuple[int, ...], dtype: np.dtype) -> None:
+    """Refuse lists `[S, A, K]` that would not fit in memory beside those they are made from."""
+    check_memory(
+        "a model of {:,} states, {:,} actions and {:,} successors".format(*shape),
+        2 * math.prod(shape) * (dtype.itemsize + np.dtype(np.int32).itemsize),
+    )
+
+
+def list_fields(rows: Rows) -> dict[str, Any]:
+    """The fields of a `SparseMDP` that come from its rows, with states on the last axis."""
+    lists = {name: getattr(rows, name) for name in LIST_FIELDS}
+    return table_fields(rows) | {name: None if x is None else x.T for name, x in lists.items()}
+
+
+def _assemble(
+    check: Callable[[slice, bool], dict[str, Any]],
+    num_states: int,
+    block: int,
+    keep_payoffs: bool = False,
+) -> dict[str, Any]:
+    """Check concrete lists a block of states at a time, and join their fields."""
+    whole: dict[str, Any] = {}
+    errors = []
+    for begin in range(0, num_states, block):
+        states = slice(begin, min(begin + block, num_states))
+        part = check(states, keep_payoffs)
+        errors.append(part.pop("reward_error"))
+        if not whole:
+            whole = {name: _room_for(x, num_states) for name, x in part.items()}
+            keep_payoffs = part["payoffs"] is not None
+        elif part["payoffs"] is not None and not keep_payoffs:
+            whole.clear()  # The earlier blocks' rewards are needed after all.
+            return _assemble(check, num_states, block, keep_payoffs=True)
+        for name, x in part.items():
+            if x is not None:
+                whole[name][..., states] = x
+    return whole | {"reward_error": np.max(errors)}
+
+
+def _room_for(part: np.ndarray | None, num_states: int) -> np.ndarray | None:
+    """An aligned array like `part`, for all states."""
+    if part is None:
+        return None
+    shape = (*part.shape[:-1], num_states)
+    size = math.prod(shape) * part.itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    skip = -raw.ctypes.data % _ALIGNMENT
+    return raw[skip : skip + size].view(part.dtype).reshape(shape)
