@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-import matplotlib.pyplot as plt
+import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import BoundaryNorm
@@ -13,12 +13,20 @@ from matplotlib.ticker import MaxNLocator
 from jaxdp.analysis import optimal_actions
 from jaxdp.core.checks import Input
 from jaxdp.core.solution import Solution
+from jaxdp.files.writing import printable
 from jaxdp.models.base import MDP
 from jaxdp.models.grid import MOVES, GridMDP
+from jaxdp.sweeps.axes import axis_labels, settings_shape
+
+_LONGEST_TICK = 24
 
 
 def _axes(ax: Axes | None) -> Axes:
-    return plt.subplots(layout="constrained")[1] if ax is None else ax
+    if ax is not None:
+        return ax
+    from matplotlib import pyplot  # noqa: PLC0415, it is slow, and only new axes need it
+
+    return pyplot.subplots(layout="constrained")[1]
 
 
 def _plain(text: Any) -> str:
@@ -130,27 +138,64 @@ def convergence(
     return ax
 
 
-def _sorted(
-    values: Input, axes: Mapping[str, Input], ndim: int
-) -> tuple[np.ndarray, list[np.ndarray]]:
-    """Values over one or two axes, with each axis in ascending order."""
-    array, ticks = np.asarray(values), [np.asarray(axis) for axis in axes.values()]
-    shape = tuple(map(len, ticks))
-    if (
-        len(shape) not in (1, 2)
-        or array.shape[: len(shape)] != shape
-        or array.ndim != len(shape) + ndim
-    ):
+def _slice(
+    values: Input, axes: Mapping[str, Input], at: Mapping[str, Any] | None, product: bool, ndim: int
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Results with `ndim` dimensions of their own, over one or two axes in ascending order."""
+    array, ticks, at = np.asarray(values), axis_labels(axes), at or {}
+    shape = settings_shape(ticks, product=product)
+    if array.shape[: len(shape)] != shape or array.ndim != len(shape) + ndim:
+        raise ValueError(f"expected results over axes {shape}, found shape {array.shape}")
+    if stray := at.keys() - ticks.keys():
+        raise ValueError(f"at names {min(stray)!r}, which is not among the axes {list(ticks)}")
+    drawn = {name: axis for name, axis in ticks.items() if name not in at}
+    if len(drawn) not in (1, 2):
         raise ValueError(
-            f"expected results over one or two axes, found shape {array.shape} for axes {shape}"
+            f"a picture has one or two axes, found {list(drawn)}; fix the others with at, as in "
+            f"at={{{list(ticks)[-1]!r}: {list(ticks.values())[-1].item(0)!r}}}"
         )
-    return array[np.ix_(*map(np.argsort, ticks))], list(map(np.sort, ticks))
+    places = {name: _nearest(name, ticks[name], entry) for name, entry in at.items()}
+    if not product:
+        keep = np.ones(shape, bool)
+        for name, place in places.items():
+            keep &= ticks[name] == ticks[name][place]
+        return array[keep], {name: axis[keep] for name, axis in drawn.items()}
+    orders = {
+        name: np.argsort(axis) if _is_numeric(axis) else np.arange(len(axis))
+        for name, axis in drawn.items()
+    }
+    array = array[tuple(places.get(name, slice(None)) for name in ticks)]
+    return array[np.ix_(*orders.values())], {name: drawn[name][i] for name, i in orders.items()}
+
+
+def _is_numeric(axis: np.ndarray) -> bool:
+    return axis.dtype.kind in "iuf"
+
+
+def _nearest(name: str, axis: np.ndarray, entry: Any) -> int:
+    if _is_numeric(axis):
+        return int(np.abs(axis.astype(float) - float(entry)).argmin())
+    if entry not in axis.tolist():
+        raise ValueError(f"at gives {name} the value {entry!r}, which is not on that axis")
+    return axis.tolist().index(entry)
+
+
+def _positions(ruler: Any, name: str, axis: np.ndarray) -> np.ndarray:
+    """Label the x or y axis. Entries that are not numbers are spaced evenly."""
+    ruler.set_label_text(_plain(name))
+    if _is_numeric(axis):
+        return axis
+    place = {entry: i for i, entry in enumerate(dict.fromkeys(axis.tolist()))}
+    ruler.set_ticks(range(len(place)), [_plain(printable(x)[:_LONGEST_TICK]) for x in place])
+    return np.array([place[entry] for entry in axis.tolist()])
 
 
 def heatmap(
     values: Input,
     axes: Mapping[str, Input],
     *,
+    at: Mapping[str, Any] | None = None,
+    product: bool = True,
     label: str = "",
     ax: Axes | None = None,
     **style: Any,
@@ -159,24 +204,30 @@ def heatmap(
 
     Args:
         values: what `sweep` returned for one scalar output.
-        axes: the sweep's axes. The first runs across.
+        axes: the sweep's axes. The first that is drawn runs across.
+        at: a value for each axis that is not drawn. The nearest entry of the axis is taken.
+        product: as it was given to `sweep`. If False, each setting is a dot.
         label: the name of the quantity.
         ax: where to draw.
-        **style: passed to `pcolormesh`.
+        **style: passed to `pcolormesh`, or to `scatter`.
     """
-    array, ticks = _sorted(values, axes, 0)
-    ax, names = _axes(ax), list(map(_plain, axes))
+    array, drawn = _slice(values, axes, at, product, 0)
+    ax = _axes(ax)
+    ticks = [_positions(*x) for x in zip((ax.xaxis, ax.yaxis), drawn, drawn.values(), strict=False)]
     if len(ticks) == 1:
-        ax.plot(ticks[0], array, marker=".")
-        ax.set(xlabel=names[0], ylabel=_plain(label))
+        ax.plot(ticks[0], array, marker=".", linestyle="-" if product else "")
+        ax.set(ylabel=_plain(label))
         ax.grid(alpha=0.3)
         return ax
-    mesh = ax.pcolormesh(*ticks, np.ma.masked_invalid(array.T), shading="nearest", **style)
-    scale = ax.figure.colorbar(mesh, ax=ax, label=_plain(label))
+    colours: Any
+    if product:
+        colours = ax.pcolormesh(*ticks, np.ma.masked_invalid(array.T), shading="nearest", **style)
+    else:
+        colours = ax.scatter(ticks[0], ticks[1], c=np.ma.masked_invalid(array), **style)
+    scale = ax.figure.colorbar(colours, ax=ax, label=_plain(label))
     if array.dtype.kind in "iu":
         scale.locator = MaxNLocator(integer=True)
         scale.minorticks_off()
-    ax.set(xlabel=names[0], ylabel=names[1])
     return ax
 
 
@@ -203,19 +254,33 @@ def policy_regions(optimal: Input) -> np.ndarray:
     return np.argsort(np.argsort(first_seen))[number].reshape(optimal.shape[:-2])
 
 
-def policy_changes(optimal: Input, axes: Mapping[str, Input], *, ax: Axes | None = None) -> Axes:
+def policy_changes(
+    optimal: Input,
+    axes: Mapping[str, Input],
+    *,
+    at: Mapping[str, Any] | None = None,
+    product: bool = True,
+    ax: Axes | None = None,
+) -> Axes:
     """Where over a sweep the optimal policy really changes. A flip between ties is no change.
 
     Args:
         optimal: `optimal_actions` at each setting, as `sweep` returns it.
         axes: the sweep's axes.
+        at: a value for each axis that is not drawn, such as `{"cost": 2.0}`. One or two remain.
+        product: as it was given to `sweep`.
         ax: where to draw.
     """
-    array, ticks = _sorted(optimal, axes, 2)
+    array, drawn = _slice(optimal, axes, at, product, 2)
     regions = policy_regions(array) + 1
     count = int(regions.max())
-    colours = plt.get_cmap("tab10" if count <= 10 else "turbo", 10 if count <= 10 else count)
-    style = {"cmap": colours, "norm": BoundaryNorm(np.arange(count + 1) + 0.5, count)}
-    return heatmap(
-        regions, dict(zip(axes, ticks, strict=True)), label="optimal policy number", ax=ax, **style
+    colours = (
+        matplotlib.colormaps["tab10"]
+        if count <= 10
+        else matplotlib.colormaps["turbo"].resampled(count)
     )
+    style: dict[str, Any] = {
+        "cmap": colours,
+        "norm": BoundaryNorm(np.arange(count + 1) + 0.5, count),
+    }
+    return heatmap(regions, drawn, product=product, label="optimal policy number", ax=ax, **style)

@@ -11,14 +11,20 @@ import numpy as np
 
 from jaxdp.analysis import q_values
 from jaxdp.baseline import Comparison, compare
-from jaxdp.core.checks import MAX_STATES, Input
+from jaxdp.core.checks import MAX_STATES, Checks, Input
 from jaxdp.core.solution import Solution, Status
 from jaxdp.files.labelled import Labelled
 from jaxdp.files.writing import printable
 from jaxdp.models.base import MDP
 from jaxdp.solvers.arguments import check_model
 from jaxdp.solvers.automatic import GREEDY_START, choose_method, solve
-from jaxdp.solvers.evaluation import evaluate_policy
+
+AT_GAMMA_ONE = (
+    "Gamma = 1 is outside the contraction guarantee, which does not apply. The error bound rests "
+    "on the episodes instead: it is the Bellman residual times their expected length, which is "
+    "limited by the cost of a step or verified for the greedy policy, with a checked upper bound "
+    "on V*."
+)
 
 
 class Section(NamedTuple):
@@ -92,7 +98,7 @@ def solver_report(
         raise ValueError(
             "solution must be a discounted or episodic solution of mdp, with no temperature"
         )
-    gamma = float(np.asarray(gamma, model.dtype))
+    gamma = float(Checks().fraction("gamma", gamma, np.float64))
     name = getattr(solver, "func", solver).__name__.replace("_", " ")
     run = _Run(labelled or Labelled.by_number(model), gamma, solution, name, tol)
     learner = None
@@ -145,7 +151,7 @@ class _Run:
         pace = "At gamma = 1 nothing limits the number of sweeps but the length of the episodes."
         if self.gamma < 1:
             pace = (
-                f"At gamma = {self.gamma:.10g}, value iteration may need "
+                f"At gamma = {self.gamma:.16g}, value iteration may need "
                 f"{self.sweeps_to_shrink(10):,} sweeps for each digit."
             )
         costs = (
@@ -178,12 +184,7 @@ class _Run:
         rule = f"The run stops when a bound on max|V - V*|, rounding included, meets {goal}."
         taken = f"This run took {solution.iterations:,} iterations and {solution.sweeps:,} sweeps."
         if self.gamma == 1:
-            theory = (
-                "Gamma = 1 is outside the contraction guarantee, so no number of sweeps can be "
-                "predicted. The bound relies on the episodes instead: the Bellman residual times "
-                "their expected length, which is limited by the cost of a step or verified for the "
-                "greedy policy, with a checked upper bound on V*."
-            )
+            theory = f"{AT_GAMMA_ONE} No number of sweeps can be predicted."
         else:
             aim = self.tol or 1e-6 * min(1, self.first_change) or 1
             predicted = self.sweeps_to_shrink(self.first_change / (1 - self.gamma) / aim)
@@ -203,10 +204,6 @@ class _Run:
             return ["There is no value to verify."]
         mdp, finite, policy = self.mdp, self.finite, np.asarray(self.solution.policy)
         best = np.asarray(q_values(mdp, self.value, self.gamma)).max(1)
-        own = evaluate_policy(mdp, policy, self.gamma)
-        gap = _largest(np.asarray(own.value)[finite] - self.value[finite])
-        agrees = gap <= 6 * self.bound + float(own.error_bound) < math.inf
-        verdict = "as the bounds allow" if agrees else "which the bounds do NOT confirm"
         name = "V*" if self.solution.converged else "V"
         answer = (
             f"{name} at the start is {start_value(mdp, self.value):.10g}, "
@@ -219,10 +216,30 @@ class _Run:
             answer,
             f"One more backup changes V by at most {change:.3g}.",
             f"The greedy policy: {self._listed(policy)}.",
-            "Evaluated independently, by a linear solve, that policy is worth "
-            f"{start_value(mdp, own.value):.10g} at the start. It differs from V by at most "
-            f"{gap:.3g}, {verdict}.",
+            self._evaluated(policy),
         ]
+
+    def _evaluated(self, policy: np.ndarray) -> str:
+        from jaxdp import independent  # noqa: PLC0415, importing jaxdp does not load SciPy
+
+        try:
+            own = independent.evaluate(self.mdp, policy, self.gamma, self.value)
+        except (ValueError, NotImplementedError) as error:
+            return f"That policy could not be evaluated independently of the solvers: {error}."
+        worth = np.where(np.isnan(own.value) & ~self.finite, self.value, own.value)
+        if endless := int(np.isnan(worth).sum()):
+            return (
+                f"Evaluated independently, that policy may be paid forever from {endless:,} states "
+                "in which V is finite, so it does NOT confirm V."
+            )
+        gap = _largest(worth[self.finite] - self.value[self.finite])
+        agrees = gap <= 6 * self.bound + own.error_bound < math.inf
+        return (
+            f"Evaluated independently, by SciPy's {own.method} in float64, that policy is worth "
+            f"{start_value(self.mdp, worth):.10g} at the start, to within {own.error_bound:.3g}. "
+            f"It differs from V by at most {gap:.3g}, "
+            + ("as the bounds allow." if agrees else "which the bounds do NOT confirm.")
+        )
 
     def _listed(self, policy: np.ndarray) -> str:
         live = np.flatnonzero(~np.asarray(self.mdp.terminal))

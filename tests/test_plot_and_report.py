@@ -8,7 +8,7 @@ import pytest
 from matplotlib.quiver import Quiver
 
 import jaxdp
-from jaxdp import plot
+from jaxdp import independent, plot, reference
 
 GRID = jaxdp.envs.gridworld(4, 4, slip=0.1)
 
@@ -79,3 +79,48 @@ def test_the_report_refuses_too_many_states():
     huge = dataclasses.replace(GRID, start=np.broadcast_to(0.0, 10**7 + 1))
     with pytest.raises(ValueError, match="at most 10,000,000 states"):
         jaxdp.solver_report(huge, 0.9)
+
+
+def test_policy_changes_take_a_slice_of_more_axes(ax):
+    axes = {"a": [0, 1], "cost": [1.0, 2.0, 3.0], "b": ["$x", "y"]}
+    optimal = np.zeros((2, 3, 2, 1, 2), bool)
+    optimal[..., 0] = True
+    optimal[1, 1, 0, 0] = False, True
+    plot.policy_changes(optimal, axes, at={"cost": 2.1}, ax=ax).figure.canvas.draw()
+    assert ax.collections[0].get_array().tolist() == [[1, 2], [1, 1]]
+    with pytest.raises(ValueError, match="fix the others with at"):
+        plot.policy_changes(optimal, axes, ax=ax)
+
+
+def test_the_reports_evaluation_shares_nothing_with_the_solvers(monkeypatch):
+    exact, policy = reference.policy_iteration(*reference.gridworld(4, 4, 0.1), 0.99)
+    for name in ("expect", "q", "drift", "backup"):
+        monkeypatch.setattr(type(GRID), name, None)
+    found = independent.evaluate(GRID, policy, 0.99, np.zeros(16))
+    assert np.abs(found.value - exact).max() <= found.error_bound < 1e-10
+
+
+@pytest.mark.parametrize("gamma", [0.9, 1.0])
+@pytest.mark.parametrize("method", ["sparse LU", "BiCGSTAB"])
+def test_the_independent_evaluation_bounds_its_own_error(monkeypatch, gamma, method):
+    if method == "BiCGSTAB":  # As for a large model.
+        monkeypatch.setattr(independent, "_MOST_FACTOR_ENTRIES", 0)
+        monkeypatch.setattr(independent, "_BLOCK_ENTRIES", 90)
+    policy = np.tile([3, 3, 3, 1], 4)
+    found = independent.evaluate(GRID, policy, gamma, np.full(16, 5.0))
+    exact = reference.evaluate_policy(*reference.gridworld(4, 4, 0.1), policy, gamma)
+    assert found.method == method
+    assert np.abs(found.value - exact).max() <= found.error_bound < 1e-9
+
+
+def test_the_independent_evaluation_tells_free_cycles_from_endless_costs():
+    mdp = jaxdp.from_transitions([0, 1, 2, 3], [0] * 4, [1, 1, 3, 3], [1.0] * 4, [2.0, 0, 0, -1])
+    found = independent.evaluate(mdp, np.zeros(4, int), 1.0, np.zeros(4))
+    np.testing.assert_array_equal(found.value, [2, 0, np.nan, np.nan])
+
+
+def test_the_report_takes_gamma_as_it_was_passed():
+    one = jaxdp.dense_mdp(np.ones((1, 1, 1), np.float32), np.ones((1, 1), np.float32))
+    text = jaxdp.solver_report(one, 0.999).markdown()
+    assert "gamma = 0.999," in text
+    assert "that policy is worth 1000 at" in text
