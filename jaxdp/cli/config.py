@@ -1,10 +1,7 @@
 """Sweep configs."""
 
-import enum
 import functools
-import math
 import tomllib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -12,33 +9,11 @@ import numpy as np
 import pydantic
 from pydantic import Field, FiniteFloat, PositiveInt
 
-import jaxdp
+from jaxdp.cli.names import Solver, plain_name
+from jaxdp.cli.settings import Settings
 
-
-class Solver(enum.StrEnum):
-    """The solvers that the command can run."""
-
-    solve = enum.auto()
-    value_iteration = enum.auto()
-    gauss_seidel = enum.auto()
-    policy_iteration = enum.auto()
-    modified_policy_iteration = enum.auto()
-
-    @classmethod
-    def _missing_(cls, value: object) -> "Solver | None":
-        return cls.__members__.get(plain_name(str(value)))
-
-    @property
-    def function(self) -> Callable[..., jaxdp.Solution]:
-        """The function of this name."""
-        if self is Solver.gauss_seidel:
-            return functools.partial(jaxdp.value_iteration, update="gauss_seidel")
-        return getattr(jaxdp, self.value)
-
-
-def plain_name(name: str) -> str:
-    """A name without regard to case, dashes or spaces."""
-    return "_".join(name.lower().replace("-", " ").split())
+MOST_ENTRIES = 10**7
+"""Of one axis."""
 
 
 class Strict(pydantic.BaseModel):
@@ -58,14 +33,15 @@ class Strict(pydantic.BaseModel):
 
 
 Number = Annotated[FiniteFloat, Field(strict=True)]
+Count = Annotated[int, Field(strict=True, gt=0, le=MOST_ENTRIES)]
 
 
 class Range(Strict):
-    """Evenly spaced values, both ends included."""
+    """Evenly spaced values, both ends included, or the interval of random ones."""
 
     start: Number
     stop: Number
-    count: Annotated[int, Field(strict=True, gt=0, le=10**7)]
+    count: Count | None = None
     spacing: Literal["linear", "log"] = "linear"
 
     @pydantic.model_validator(mode="after")
@@ -74,10 +50,46 @@ class Range(Strict):
             raise ValueError("log spacing needs a start and a stop of one sign, and not 0")
         return self
 
+    def values(self, fractions: np.ndarray | None) -> np.ndarray:
+        """All `count` values, or those that lie these fractions of the way from start to stop."""
+        if self.count is not None:
+            space = np.geomspace if self.spacing == "log" else np.linspace
+            return _picked(space(self.start, self.stop, self.count), fractions)
+        assert fractions is not None
+        if self.spacing == "log":
+            drawn = self.start * (self.stop / self.start) ** fractions
+        else:
+            drawn = self.start + (self.stop - self.start) * fractions
+        return drawn.clip(*sorted((self.start, self.stop)))
 
+
+def _picked(entries: np.ndarray, fractions: np.ndarray | None) -> np.ndarray:
+    return entries if fractions is None else entries[(fractions * len(entries)).astype(int)]
+
+
+def _is_number(entry: Any) -> bool:
+    return isinstance(entry, int | float) and not isinstance(entry, bool)
+
+
+def _as_array(entries: list[Any]) -> np.ndarray:
+    """Floats or integers if these are numbers, and else objects."""
+    if all(map(_is_number, entries)) and (numbers := np.array(entries)).dtype.kind in "if":
+        return numbers
+    return np.fromiter(entries, object, len(entries))
+
+
+def _check_entries(entries: list[Any]) -> list[Any]:
+    for entry in entries:
+        if _is_number(entry) != _is_number(entries[0]):
+            raise ValueError(f"an axis cannot mix {entries[0]!r} with {entry!r}")
+        if isinstance(entry, float) and not np.isfinite(entry):
+            raise ValueError(f"an axis must hold finite numbers, found {entry}")
+    return entries
+
+
+Entries = Annotated[list[Any], Field(min_length=1), pydantic.AfterValidator(_check_entries)]
 Axis = Annotated[
-    Annotated[Range, pydantic.Tag("range")]
-    | Annotated[list[Number], Field(min_length=1), pydantic.Tag("list")],
+    Annotated[Range, pydantic.Tag("range")] | Annotated[Entries, pydantic.Tag("list")],
     pydantic.Discriminator(lambda axis: "range" if isinstance(axis, dict | Range) else "list"),
 ]
 
@@ -89,18 +101,23 @@ class SweepConfig(Strict):
     axes: Annotated[dict[str, Axis], Field(min_length=1)]
     parameters: dict[str, Any] = {}
     gamma: Number | None = None
+    temperature: Number | None = None
+    product: bool = True
+    samples: Count | None = None
+    seed: Annotated[int, Field(strict=True, ge=0)] = 0
     solvers: Annotated[list[Solver], Field(min_length=1)] = [Solver.solve]
     tol: Annotated[Number, Field(gt=0)] | None = None
     max_iterations: PositiveInt | None = None
     keep_values: bool = True
     chunk_size: PositiveInt | None = None
-    show: dict[str, Number] = {}
+    show: dict[str, Any] = {}
 
     @pydantic.field_validator("axes", "show", mode="before")
     @classmethod
-    def _plain_gamma(cls, table: Any) -> Any:
-        if isinstance(table, dict) and "gamma" not in table:
-            return {"gamma" if plain_name(key) == "gamma" else key: x for key, x in table.items()}
+    def _plain_solver_axes(cls, table: Any) -> Any:
+        for name in ("gamma", "temperature"):
+            if isinstance(table, dict) and name not in table:
+                table = {name if plain_name(key) == name else key: x for key, x in table.items()}
         return table
 
     @pydantic.model_validator(mode="after")
@@ -115,40 +132,63 @@ class SweepConfig(Strict):
             raise ValueError(f"show.{min(stray)} is not an axis")
         if len(set(self.solvers)) < len(self.solvers):
             raise ValueError("solvers names a solver twice")
-        for gamma in self.gammas:
-            if not 0 <= gamma <= 1:
-                raise ValueError(f"gamma must be in [0, 1], found {gamma:g}")
+        self._check_randomness()
+        axes = {plain_name(name): axis for name, axis in self.settings.axes.items()}
+        for name, entry in self.show.items():
+            if axes[plain_name(name)].dtype != object and not _is_number(entry):
+                raise ValueError(f"show.{name} must be a number, found {entry!r}")
+        for gamma in self.gammas.tolist():
+            if not _is_number(gamma) or not 0 <= gamma <= 1:
+                raise ValueError(f"gamma must be in [0, 1], found {gamma!r}")
+        if self.temperature is not None:
+            self.check_temperatures(np.array([self.temperature]), is_axis=False)
+        _ = self.settings.shape  # It refuses too many settings, and axes of unequal lengths.
         return self
 
+    def _check_randomness(self) -> None:
+        if self.samples is not None:
+            if self.product and "product" in self.model_fields_set:
+                raise ValueError("samples draws settings at random, so product cannot be true")
+            return
+        if "seed" in self.model_fields_set:
+            raise ValueError("seed is for samples; a model's own seed goes under [parameters]")
+        for name, axis in self.axes.items():
+            if isinstance(axis, Range) and axis.count is None:
+                raise ValueError(f"missing key axes.{name}.count, or samples for random settings")
+
+    def check_temperatures(self, temperatures: np.ndarray, *, is_axis: bool = True) -> None:
+        """Refuse temperatures that no solver takes."""
+        if is_axis and self.temperature is not None:
+            raise ValueError("give temperature once: under [axes], or above the first table")
+        for temperature in temperatures.tolist():
+            if not _is_number(temperature) or temperature <= 0:
+                raise ValueError(f"temperature must be positive, found {temperature!r}")
+        if self.gammas.max() == 1:
+            raise ValueError("a temperature needs gamma below 1")
+
     @functools.cached_property
-    def values(self) -> dict[str, np.ndarray]:
-        """Each axis as an array."""
+    def settings(self) -> Settings:
+        """The settings to solve."""
 
-        def expand(axis: Range | list[float]) -> np.ndarray:
-            if not isinstance(axis, Range):
-                return np.array(axis, float)
-            space = np.geomspace if axis.spacing == "log" else np.linspace
-            return space(axis.start, axis.stop, axis.count)
+        def expand(name: str, axis: Range | list[Any]) -> np.ndarray:
+            fractions = None
+            if self.samples is not None:
+                # An axis has a stream of its own, so more samples or axes keep the earlier draws.
+                stream = np.random.default_rng([self.seed, *plain_name(name).encode()])
+                fractions = stream.random(self.samples)
+            if isinstance(axis, Range):
+                return axis.values(fractions)
+            entries = _picked(_as_array(axis), fractions)
+            is_real = name in ("gamma", "temperature") and entries.dtype != object
+            return entries.astype(float) if is_real else entries
 
-        return {name: expand(axis) for name, axis in self.axes.items()}
+        axes = {name: expand(name, axis) for name, axis in self.axes.items()}
+        return Settings(axes, self.product and self.samples is None)
 
     @property
     def gammas(self) -> np.ndarray:
         """Every gamma that is solved for."""
-        return self.values.get("gamma", np.array([self.gamma]))
-
-    @property
-    def size(self) -> int:
-        """The number of settings."""
-        return math.prod(map(len, self.values.values()))
-
-    def setting(self, number: int) -> dict[str, float]:
-        """The setting with this number, counting in C order."""
-        places = np.unravel_index(number, tuple(map(len, self.values.values())))
-        return {
-            name: float(axis[i])
-            for (name, axis), i in zip(self.values.items(), places, strict=True)
-        }
+        return self.settings.axes.get("gamma", np.array([self.gamma]))
 
 
 def read_toml(path: Path, schema: type[Any]) -> Any:
@@ -177,18 +217,3 @@ def _fault(error: Any) -> str:
     if error["type"] == "value_error":
         return f"{key}: " * bool(key) + str(error["ctx"]["error"])
     return f"{key}: {error['msg'].lower()}, found {error['input']!r}"
-
-
-def parse_assignments(assignments: list[str]) -> dict[str, Any]:
-    """`NAME=VALUE` options. A value is TOML, or else plain text."""
-    parameters = {}
-    for assignment in assignments:
-        name, equals, text = map(str.strip, assignment.partition("="))
-        if not equals or not name:
-            raise ValueError(f"--set takes NAME=VALUE, found {assignment!r}")
-        try:
-            toml = text.lower() if text in ("True", "False") else text
-            parameters[name] = tomllib.loads(f"x = {toml}")["x"]
-        except tomllib.TOMLDecodeError:
-            parameters[name] = text
-    return parameters

@@ -11,10 +11,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-import jaxdp
 from jaxdp.files.labelled import Labelled
 from jaxdp.files.writing import printable
 from jaxdp.models.grid import GridMDP
+from jaxdp.report import AT_GAMMA_ONE
 
 ARROWS = "↑↓←→"
 MOST_ROWS = 30
@@ -53,9 +53,25 @@ def show_files(paths: Iterable[Path]) -> None:
     say("\nFiles: " + ", ".join(map(str, paths)))
 
 
-def describe(mdp: jaxdp.MDP) -> str:
+def describe(num_states: int, num_actions: int) -> str:
     """A model's size, in words."""
-    return f"{mdp.num_states:,} states, {mdp.num_actions:,} actions"
+    return f"{num_states:,} states, {num_actions:,} actions"
+
+
+def ends_of(model: Labelled) -> list[Any]:
+    """The labels of the terminal states. A grid's walls are worth 0 too, but end nothing."""
+    is_end = np.asarray(model.mdp.terminal) & ~np.asarray(getattr(model.mdp, "walls", False))
+    return [model.states[s] for s in np.flatnonzero(is_end).tolist()]
+
+
+def model_facts(model: Labelled, gamma: float, *, is_file: bool) -> dict[str, str]:
+    """What a reader must know to trust the answer: the ends of a file, and gamma 1's guarantee."""
+    facts = {}
+    if is_file and (ends := ends_of(model)):
+        more = f", and {len(ends) - MOST_ROWS:,} more" * (len(ends) > MOST_ROWS)
+        names = ", ".join(map(repr, ends[:MOST_ROWS]))
+        facts["Ends"] = f"{names}{more} (terminal and worth 0, as is any state with no rows)"
+    return facts | ({"Guarantee": AT_GAMMA_ONE} if gamma == 1 else {})
 
 
 def show_solution(model: Labelled, value: np.ndarray, policy: np.ndarray) -> None:

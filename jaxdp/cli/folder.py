@@ -1,18 +1,16 @@
 """The output folder of a job: its results, and its checkpoints on the way to them."""
 
-import hashlib
 import importlib.metadata
 import json
-import re
 import shutil
 import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
+from jaxdp.core.tracing import digest
 from jaxdp.files.writing import write_arrays
 
 FORMAT_VERSION = 1
@@ -20,15 +18,7 @@ FORMAT_VERSION = 1
 
 def fingerprint(*parts: Any) -> str:
     """A digest of everything that decides a job's results: settings, programs and arrays."""
-    digest = hashlib.sha256(importlib.metadata.version("jaxdp-solver").encode())
-    for leaf in jax.tree.leaves(parts):
-        if hasattr(leaf, "shape"):
-            array = np.ascontiguousarray(leaf)
-            digest.update(f"{array.shape}{array.dtype}".encode())
-            digest.update(array.data)
-        else:  # A printed program holds addresses, which differ from run to run.
-            digest.update(re.sub(r" at 0x[0-9a-f]+", "", repr(leaf)).encode())
-    return digest.hexdigest()
+    return digest((importlib.metadata.version("jaxdp-solver"), parts))
 
 
 class Folder:
@@ -52,7 +42,7 @@ class Folder:
         if taken and not is_ours and not overwrite:
             what = "an unfinished run" if taken[0] == marker else "results"
             raise ValueError(
-                f"{self.path} holds {what} of a different config or model; "
+                f"{self.path} holds {what} of a different config, model or version of jaxdp; "
                 "choose another --out, or pass --overwrite"
             )
         if overwrite:

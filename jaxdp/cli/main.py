@@ -1,17 +1,22 @@
-"""The commands and their options. Exit status: 0 converged, 1 not converged, 2 bad input."""
+"""The commands and their options. Exit status: 0 converged, 1 not converged, 2 bad input.
 
+Each command imports its own modules, so that --help and a mistyped option need no JAX.
+"""
+
+# ruff: noqa: PLC0415
+
+import atexit
+import gc
 import sys
-import warnings
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from jaxdp import ConvergenceWarning, envs
-from jaxdp.cli import runtime, solve_job, sweep_job
-from jaxdp.cli.config import Solver, parse_assignments, read_config
-from jaxdp.cli.display import say, show_models
-from jaxdp.cli.sources import find_source
+from jaxdp.cli.names import Solver, parse_assignments
+
+_OBJECTS_BETWEEN_COLLECTIONS = 500_000
+"""Importing and tracing make millions of objects, and little garbage to collect."""
 
 app = typer.Typer(
     help="Exact dynamic programming for finite Markov decision processes.",
@@ -54,6 +59,10 @@ def sweep(
     process_id: Rank = None,
 ) -> None:
     """Solve a model at every setting of a config. If interrupted, run it again to continue."""
+    from jaxdp.cli import runtime, sweep_job
+    from jaxdp.cli.config import read_config
+    from jaxdp.cli.sources import find_source
+
     settings = read_config(config)
     runtime.start(coordinator, num_processes, process_id)
     source = find_source(settings.model, config.parent)
@@ -72,6 +81,9 @@ def solve(
         typer.Option(
             "--set", metavar="NAME=VALUE", help="A parameter of the model. Repeat for more."
         ),
+    ] = None,
+    rewards: Annotated[
+        Path | None, typer.Option(help="A table of rewards, for a table that has none.")
     ] = None,
     solver: Annotated[
         Solver, typer.Option(metavar="NAME", help=f"One of {', '.join(Solver)}.")
@@ -92,10 +104,11 @@ def solve(
     process_id: Rank = None,
 ) -> None:
     """Solve one model."""
+    from jaxdp.cli import runtime, solve_job
+
     runtime.start(coordinator, num_processes, process_id)
-    request = solve_job.Request(
-        model, parse_assignments(set_ or []), gamma, solver, tol, max_iterations
-    )
+    parameters = parse_assignments(set_ or []) | ({"rewards": str(rewards)} if rewards else {})
+    request = solve_job.Request(model, parameters, gamma, solver, tol, max_iterations)
     converged = solve_job.run(
         request, out, overwrite=overwrite, shard=shard, report=report, as_json=json
     )
@@ -105,14 +118,23 @@ def solve(
 @app.command()
 def models() -> None:
     """List the built-in models and their parameters."""
+    from jaxdp import envs
+    from jaxdp.cli.display import show_models
+
     show_models({name: getattr(envs, name) for name in envs.__all__})
 
 
 def main() -> None:
     """Run the command. Bad input ends in a short message."""
-    warnings.simplefilter("ignore", ConvergenceWarning)  # The command reports the status itself.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         app()
     except (ValueError, OSError) as error:
+        from jaxdp.cli.display import say
+
         say(f"error: {error}", to_stderr=True)
         sys.exit(2)
+    finally:
+        gc.set_threshold(*thresholds)
+        atexit.register(gc.freeze)  # Spares the interpreter a last search for garbage.

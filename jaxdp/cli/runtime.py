@@ -1,6 +1,7 @@
 """Setting JAX up for the command: float64, a compilation cache, and any cluster."""
 
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +10,16 @@ import numpy as np
 import platformdirs
 from jax.experimental import multihost_utils
 
+from jaxdp.core.solution import ConvergenceWarning
+
 
 def start(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
     """Call this before anything is computed."""
     jax.config.update("jax_enable_x64", True)
+    # That service takes over SIGTERM, for a program that asks it when to stop. This one is
+    # resumed from its checkpoints instead.
+    jax.config.update("jax_enable_preemption_service", False)
+    warnings.simplefilter("ignore", ConvergenceWarning)  # The command reports the status itself.
     use_compilation_cache()
     given = [x is not None for x in (coordinator, num_processes, process_id)]
     if coordinator and num_processes and process_id is not None:
@@ -36,7 +43,7 @@ def use_compilation_cache() -> None:
     """Keep compiled programs from one run to the next."""
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("jaxdp"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def is_leader() -> bool:

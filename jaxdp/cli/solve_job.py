@@ -11,9 +11,9 @@ import numpy as np
 import jaxdp
 from jaxdp import Solution, Status
 from jaxdp.cli import runtime, solve_output
-from jaxdp.cli.config import Solver
 from jaxdp.cli.display import say
 from jaxdp.cli.folder import Folder, fingerprint
+from jaxdp.cli.names import Solver
 from jaxdp.cli.sources import find_source
 from jaxdp.core.checks import Checks
 from jaxdp.sweeps.progress import progress_bar
@@ -21,6 +21,7 @@ from jaxdp.sweeps.progress import progress_bar
 STAGE_WORK = 2**33
 """Multiply-adds between checkpoints. Counting work, not time, makes a run repeatable."""
 MOST_STAGED_SWEEPS = 10**7
+"""After this many, the last stage runs to the solver's own limit."""
 
 _FIELDS = [field.name for field in dataclasses.fields(Solution) if field.default is not None]
 
@@ -34,6 +35,14 @@ class Request(NamedTuple):
     solver: Solver
     tol: float | None
     max_iterations: int | None
+
+
+class _Progress(NamedTuple):
+    """A run so far."""
+
+    solution: Solution
+    length: int
+    """The iterations of its next stage, or 0 if it is over."""
 
 
 def run(
@@ -53,7 +62,7 @@ def run(
     folder, last = None, None
     if out is not None:
         labels = repr((model.states, model.actions))
-        job = fingerprint(request._replace(model=""), model.mdp, labels)
+        job = fingerprint(repr(request._replace(model="")), model.mdp, labels)
         folder = Folder(out, "solution.npz", solve_output.COMPANIONS, job)
         last = _look_back(folder, mdp, overwrite)
     begin = time.perf_counter()
@@ -71,7 +80,7 @@ def run(
             solve_output.print_json(model, request.gamma, solution, text)
         else:
             solve_output.summarise(
-                source.name, request._asdict(), model, solution, seconds, text, folder
+                source, request._asdict(), model, solution, seconds, text, folder
             )
     return bool(solution.converged)
 
@@ -80,7 +89,7 @@ def _arrays(solution: Solution) -> dict[str, Any]:
     return {name: getattr(solution, name) for name in _FIELDS}
 
 
-def _look_back(folder: Folder, mdp: jaxdp.MDP, overwrite: bool) -> Solution | None:
+def _look_back(folder: Folder, mdp: jaxdp.MDP, overwrite: bool) -> _Progress | None:
     """The last state that an earlier run of this job reached."""
     found: dict[str, Any] = {}
 
@@ -95,14 +104,16 @@ def _look_back(folder: Folder, mdp: jaxdp.MDP, overwrite: bool) -> Solution | No
         return None
     # The other processes offer arrays of the right shapes and types, for the leader to fill.
     real, whole = np.zeros((), mdp.dtype), np.zeros((), np.int32)
-    blank = dict.fromkeys(("status", "iterations", "sweeps"), whole) | {"converged": whole > 0}
-    blank |= {"error_bound": real, "residual": real}
+    blank = dict.fromkeys(("status", "iterations", "sweeps", "length"), whole)
+    blank |= {"converged": whole > 0, "error_bound": real, "residual": real}
     blank |= {"value": np.tile(real, mdp.num_states), "policy": np.tile(whole, mdp.num_states)}
-    return Solution(**runtime.from_leader({name: (found or blank)[name] for name in _FIELDS}))
+    arrays = runtime.from_leader({name: found.get(name, x) for name, x in blank.items()})
+    length = int(arrays.pop("length"))
+    return _Progress(Solution(**arrays), length)
 
 
-def _stage_length(request: Request, mdp: jaxdp.MDP) -> int | None:
-    """Iterations in one stage, or None for a model so small that one stage is the whole run."""
+def _first_length(request: Request, mdp: jaxdp.MDP) -> int | None:
+    """Iterations in the first stage, or None for a model so small that one stage is the run."""
     sweeps = STAGE_WORK // mdp.work
     if sweeps > 2**16:
         return None
@@ -115,42 +126,37 @@ def _stage_length(request: Request, mdp: jaxdp.MDP) -> int | None:
 
 
 def _solve(
-    request: Request, mdp: jaxdp.MDP, last: Solution | None, folder: Folder | None
+    request: Request, mdp: jaxdp.MDP, earlier: _Progress | None, folder: Folder | None
 ) -> Solution:
-    length, limit = _stage_length(request, mdp), request.max_iterations
-
-    def is_over(solution: Solution) -> bool:
-        if solution.status != Status.MAX_ITERATIONS or length is None:
-            return True
-        if limit is None:
-            return bool(solution.sweeps >= MOST_STAGED_SWEEPS)
-        return bool(solution.iterations >= limit)
-
-    done = 0 if last is None else int(last.sweeps)
-    show = runtime.is_leader() and length is not None
+    last, length = earlier or (None, _first_length(request, mdp))
+    limit, done = request.max_iterations, 0 if last is None else int(last.sweeps)
+    show = runtime.is_leader() and bool(length)
     with progress_bar("sweeps", None, show=show, done=done, delay=1) as bar:
-        while last is None or not is_over(last):
+        while last is None or length:
             left = None if limit is None else limit - (0 if last is None else int(last.iterations))
-            count = min((n for n in (length, left) if n is not None), default=None)
+            is_last = (
+                length is None
+                or (left is not None and left <= length)
+                or (last is not None and last.sweeps >= MOST_STAGED_SWEEPS)
+            )
+            count = left if is_last else length
             stage = request.solver.function(
                 mdp, request.gamma, tol=request.tol, init=last, max_iterations=count
             )
             stage = runtime.to_host(stage)
             bar.set_postfix_str(f"error bound {stage.error_bound:.2e}", refresh=False)
             bar.update(int(stage.sweeps))
-            last = stage if last is None else _joined(last, stage)
-            if folder is not None and runtime.is_leader() and not is_over(last):
-                folder.checkpoint("latest", _arrays(last))
+            if is_last or stage.status != Status.MAX_ITERATIONS:
+                length = 0
+            elif length and last is not None and not stage.error_bound < last.error_bound:
+                length *= 2  # The stage may have been too short for the solver to see a stall.
+            last = stage if last is None else _continued(last, stage)
+            if length and folder is not None and runtime.is_leader():
+                folder.checkpoint("latest", _arrays(last) | {"length": np.int32(length)})
     return last
 
 
-def _joined(last: Solution, stage: Solution) -> Solution:
-    """Two stages as one run. A stage can be too short for the solver to see that it has stalled."""
-    is_stalled = last.error_bound <= stage.error_bound <= 1e-6 * np.abs(stage.value).max() < np.inf
-    is_stalled &= stage.status == Status.MAX_ITERATIONS
-    return dataclasses.replace(
-        stage,
-        status=runtime.to_host(np.int32(Status.PRECISION_LIMIT)) if is_stalled else stage.status,
-        iterations=last.iterations + stage.iterations,
-        sweeps=last.sweeps + stage.sweeps,
-    )
+def _continued(last: Solution, stage: Solution) -> Solution:
+    """A stage, with the work that came before it."""
+    iterations, sweeps = last.iterations + stage.iterations, last.sweeps + stage.sweeps
+    return dataclasses.replace(stage, iterations=iterations, sweeps=sweeps)

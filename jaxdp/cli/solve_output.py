@@ -7,21 +7,29 @@ from typing import Any
 
 import numpy as np
 
-from jaxdp import Solution, Status, choose_method, plot
+from jaxdp import Solution, Status, choose_method
 from jaxdp.cli import runtime
-from jaxdp.cli.display import describe, say, show_facts, show_files, show_solution
+from jaxdp.cli.display import (
+    describe,
+    ends_of,
+    model_facts,
+    say,
+    show_facts,
+    show_files,
+    show_solution,
+)
 from jaxdp.cli.folder import Folder
-from jaxdp.cli.pictures import write_picture
+from jaxdp.cli.sources import Source
 from jaxdp.files.labelled import Labelled
 from jaxdp.files.writing import write_csv, write_text
 from jaxdp.models.grid import GridMDP
-from jaxdp.report import Report, start_value
+from jaxdp.report import AT_GAMMA_ONE, Report, start_value
 
 COMPANIONS = ("solution.csv", "solution.png", "report.md")
 
 
 def summarise(
-    name: str,
+    source: Source,
     request: dict[str, Any],
     model: Labelled,
     solution: Solution,
@@ -31,9 +39,10 @@ def summarise(
 ) -> None:
     """Print the outcome for a person."""
     mdp, status, solver = model.mdp, Status(int(solution.status)), request["solver"]
-    terminal = int(np.sum(np.asarray(mdp.terminal) & ~np.asarray(getattr(mdp, "walls", False))))
+    size, gamma = describe(mdp.num_states, mdp.num_actions), request["gamma"]
     facts = {
-        "Model": f"{name}: {describe(mdp)}, {terminal:,} terminal, gamma {request['gamma']:.10g}",
+        "Model": f"{source.name}: {size}, {len(ends_of(model)):,} terminal, gamma {gamma:.16g}",
+        **model_facts(model, gamma, is_file=source.is_file),
         "Method": choose_method(mdp).method if solver == "solve" else solver.replace("_", " "),
         "Status": status.name + ("" if solution.converged else f". {status.message}"),
         "Error bound": f"{solution.error_bound:.1e}",
@@ -63,6 +72,7 @@ def print_json(model: Labelled, gamma: float, solution: Solution, report: Report
     result = {
         "states": list(model.states),
         "actions": list(model.actions),
+        "terminal": ends_of(model),
         "value": list(map(number, solution.value.tolist())),
         "policy": [model.actions[action] for action in solution.policy.tolist()],
         "start_value": number(start_value(model.mdp, solution.value)),
@@ -73,6 +83,7 @@ def print_json(model: Labelled, gamma: float, solution: Solution, report: Report
         "iterations": int(solution.iterations),
         "sweeps": int(solution.sweeps),
     }
+    result |= {"guarantee": AT_GAMMA_ONE} if gamma == 1 else {}
     print(json.dumps(result | ({} if report is None else {"report": report.markdown()})))
 
 
@@ -96,6 +107,10 @@ def write(
         table, {"state": model.states, "value": solution.value, "action": actions[solution.policy]}
     )
     if isinstance(model.mdp, GridMDP) and not np.isnan(solution.value).all():
+        # Only a picture needs matplotlib, which is slow to import.
+        from jaxdp import plot  # noqa: PLC0415
+        from jaxdp.cli.pictures import write_picture  # noqa: PLC0415
+
         gamma = request["gamma"] if model.mdp.num_states <= 64**2 else None
         title = f"{request['model']}, gamma = {request['gamma']:g}"
         draw = functools.partial(plot.grid, model.mdp, solution, gamma)

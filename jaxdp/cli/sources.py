@@ -1,6 +1,7 @@
 """From the name of a model to the model."""
 
 import difflib
+import functools
 import importlib
 import inspect
 import sys
@@ -8,11 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
-
 import jaxdp
-from jaxdp.cli.config import plain_name
-from jaxdp.core.checks import is_traced
+from jaxdp.cli.names import plain_name
+from jaxdp.core.checks import MAX_STATES, is_traced
 from jaxdp.files.labelled import Labelled
 
 
@@ -21,6 +20,14 @@ class Source(NamedTuple):
 
     name: str
     make: Callable[..., Any]
+    is_file: bool = False
+
+    def takes(self, name: str) -> bool:
+        """Whether the model may have a parameter of this name."""
+        parameters = inspect.signature(self.make).parameters.values()
+        if self.name.startswith("gym:"):
+            return False
+        return any(p.kind == p.VAR_KEYWORD or plain_name(p.name) == name for p in parameters)
 
     def build(self, parameters: dict[str, Any]) -> Labelled:
         """The model for these parameters, which may be traced."""
@@ -39,13 +46,7 @@ class Source(NamedTuple):
         except TypeError as error:
             known = ", ".join(signature.parameters) or "none"
             raise ValueError(f"{self.name} {error}; its parameters are: {known}") from None
-        try:
-            made = self.make(**arguments)
-        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-            swept = ", ".join(name for name, x in arguments.items() if is_traced(x))
-            raise ValueError(
-                f"{self.name} cannot be swept over {swept}: {str(error).splitlines()[0]}"
-            ) from None
+        made = self.make(**arguments)
         if not isinstance(made, jaxdp.MDP | Labelled):
             raise ValueError(f"{self.name} must return a jaxdp model, found {type(made).__name__}")
         return made if isinstance(made, Labelled) else Labelled.by_number(made)
@@ -57,15 +58,31 @@ def find_source(name: str, folder: Path) -> Source:
         return Source(plain_name(name), getattr(jaxdp.envs, plain_name(name)))
     if name.startswith("gym:"):
         return Source(name, lambda **options: _gymnasium(name.removeprefix("gym:"), options))
-    for path in (folder / name, Path(name)):
-        if path.is_file():
-            return Source(name, lambda *, max_states=10**7: jaxdp.load(path, max_states=max_states))  # noqa: B023
+    if (path := _find_file(name, folder)).is_file():
+        return Source(name, functools.partial(_load, path, folder), is_file=True)
     module, _, function = name.rpartition(":")
     if module and function.isidentifier():
         return Source(name, _imported(module, function, folder))
     close = difflib.get_close_matches(plain_name(name), jaxdp.envs.__all__, n=1)
     hint = f"did you mean {close[0]}?" if close else "`jaxdp models` lists the built-in ones"
     raise ValueError(f"there is no file or model {name!r}; {hint}")
+
+
+def _find_file(name: str, folder: Path) -> Path:
+    beside = folder / Path(name).expanduser()
+    return beside if beside.is_file() else Path(name)
+
+
+def _load(
+    path: Path,
+    folder: Path,
+    *,
+    rewards: str | None = None,
+    pay_terminal: bool | None = None,
+    max_states: int = MAX_STATES,
+) -> Labelled:
+    other = None if rewards is None else _find_file(str(rewards), folder)
+    return jaxdp.load(path, rewards=other, pay_terminal=pay_terminal, max_states=max_states)
 
 
 def _imported(module: str, function: str, folder: Path) -> Callable[..., Any]:
@@ -88,9 +105,7 @@ def _gymnasium(identifier: str, options: dict[str, Any]) -> jaxdp.MDP:
     except ImportError:
         raise ValueError("gym: models need Gymnasium: pip install gymnasium") from None
     if is_traced(options):
-        raise ValueError(
-            f"the options of gym:{identifier} cannot be swept; put them under [parameters]"
-        )
+        raise ValueError(f"the options of gym:{identifier} cannot be traced")
     try:
         env = gymnasium.make(identifier, **options)
     except (gymnasium.error.Error, TypeError, KeyError) as error:

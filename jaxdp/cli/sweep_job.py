@@ -1,6 +1,9 @@
 """`jaxdp sweep`: solving every setting, with checkpoints."""
 
+import functools
+import itertools
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,35 +11,40 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdp import Status, optimal_actions
 from jaxdp.cli import runtime, sweep_output
 from jaxdp.cli.config import SweepConfig
 from jaxdp.cli.display import say, show_files
 from jaxdp.cli.folder import Folder, fingerprint
+from jaxdp.cli.settings import Setting
 from jaxdp.cli.sources import Source
-from jaxdp.cli.sweep_plan import Plan, Results
+from jaxdp.cli.sweep_changes import count_changes
+from jaxdp.cli.sweep_plan import Group, Plan, Results
 from jaxdp.cli.sweep_summary import summarise
 from jaxdp.core.reductions import norm
-from jaxdp.core.solution import Status
-from jaxdp.sweeps.axes import check_axes, settings_shape
+from jaxdp.sweeps.axes import check_axes
 from jaxdp.sweeps.program import Program
 from jaxdp.sweeps.progress import progress_bar
 from jaxdp.sweeps.sweep import prepare
 
 CHECKPOINT_SECONDS = 2.0
 MOST_KEPT_VALUES = 2 * 10**8
+_PADDING = {"f": np.nan, "i": -1, "b": False}
+"""By kind of type, what stands for the states and actions that a smaller model lacks."""
 
 
 def run(config: SweepConfig, source: Source, out: Path, overwrite: bool) -> bool:
-    """Run or continue the job, and report on it. Returns whether every setting converged."""
-    axes = check_axes(config.values)
+    """Run or continue the job, and report on it. Returns whether all converged and checked out."""
     plan = Plan(config, source)
-    kept = config.size * plan.first.mdp.num_states * len(config.solvers)
+    total, (states, actions) = plan.settings.size, plan.largest
+    kept = total * states * len(config.solvers) * (actions if plan.is_soft else 1)
     if config.keep_values and kept > MOST_KEPT_VALUES:
         raise ValueError(
             f"the results would hold {kept:,} values, more than {MOST_KEPT_VALUES:,}; set "
             "keep_values = false"
         )
-    job = fingerprint(config.model_dump_json(exclude={"show"}), plan.identity())
+    settings = config.model_dump_json(exclude={"show"}), plan.settings.labels
+    job = fingerprint(settings, repr(plan.outlines))
     folder = Folder(out, "results.npz", sweep_output.COMPANIONS, job)
     parts: list[Results] = []
     earlier: Results = {}
@@ -48,35 +56,24 @@ def run(config: SweepConfig, source: Source, out: Path, overwrite: bool) -> bool
         while not earlier and (part := folder.restore(done)):
             parts.append(part)
             done += len(part["difference"])
-        return config.size + 1 if earlier else done
+        return total + 1 if earlier else done
 
     done = runtime.leader_decides(look_back)
-    if done > config.size:
-        return not runtime.is_leader() or _report(plan, folder, earlier, is_new=False)
+    if done > total:
+        return bool(runtime.leader_decides(lambda: _report(plan, folder, earlier, is_new=False)))
     if done and runtime.is_leader():
-        progress = f"{done:,} of {config.size:,} settings are done"
-        say(f"Continuing from a checkpoint: {progress}.", to_stderr=True)
-
+        say(
+            f"Continuing from a checkpoint: {done:,} of {total:,} settings are done.",
+            to_stderr=True,
+        )
+    facts = {"compile_seconds": np.array(0.0), "device": np.array(runtime.describe_devices())}
     begin = time.perf_counter()
-    program = prepare(
-        lambda **setting: _solve_one(plan, setting),
-        axes,
-        settings_shape(axes, product=True),
-        config.chunk_size,
-        None,
-    )
-    assert isinstance(program, Program)
-    compiled = time.perf_counter()
-    parts += _solve_from(done, program, list(axes.values()), folder)
-    facts = {
-        "compile_seconds": np.array(compiled - begin),
-        "solve_seconds": np.array(time.perf_counter() - compiled),
-        "device": np.array(runtime.describe_devices()),
-    }
+    parts += _checkpointed(_solve_from(done, plan, facts["compile_seconds"]), done, total, folder)
+    facts["solve_seconds"] = time.perf_counter() - begin - facts["compile_seconds"]
 
     def conclude() -> int:
-        flat = {name: _joined(parts, name) for name in program.outputs}
-        results = {name: x.reshape(program.shape + x.shape[1:]) for name, x in flat.items()} | facts
+        results = _assembled(plan, parts) | facts
+        results |= count_changes(plan, results)
         sweep_output.write(plan, folder, results)
         return _report(plan, folder, results, is_new=True)
 
@@ -84,61 +81,104 @@ def run(config: SweepConfig, source: Source, out: Path, overwrite: bool) -> bool
 
 
 def _report(plan: Plan, folder: Folder, results: Results, *, is_new: bool) -> bool:
-    """Print the outcome. Returns whether every setting converged."""
+    """Print the outcome. Returns whether every setting converged, and the reference agrees."""
     if not is_new:
         note = f"{folder.path} already holds these results. Pass --overwrite to solve again.\n"
         say(note, to_stderr=True)
-    summarise(plan, results)
+    agrees = summarise(plan, results)
     show_files(folder.files())
     statuses = [results[f"{solver}/status"] for solver in plan.config.solvers]
-    return bool(np.equal(statuses, Status.CONVERGED).all())
+    return agrees and bool(np.equal(statuses, Status.CONVERGED).all())
 
 
-def _solve_one(plan: Plan, setting: dict[str, Any]) -> dict[str, Any]:
+def _solve_one(plan: Plan, fixed: Setting, /, **traced: Any) -> dict[str, Any]:
     """One setting's results, under the names that they have in the results file."""
-    config, mdp = plan.config, plan.model(setting).mdp
-    fields = ["status", "error_bound", "iterations"]
-    if config.keep_values:
-        fields += ["value", "policy"]
-    results, values = {}, []
-    for solver in config.solvers:
-        solution = solver.function(
-            mdp,
-            plan.gamma(setting),
-            tol=config.tol,
-            max_iterations=config.max_iterations,
-            max_gamma=plan.max_gamma,
-        )
-        values.append(solution.value)
+    config, setting = plan.config, fixed | traced
+    mdp, gamma = plan.model(setting).mdp, plan.gamma(setting)
+    fields = ["status", "error_bound", "iterations", *["value", "policy"] * config.keep_values]
+    options = plan.options(setting) | {"max_gamma": float(config.gammas.max())}
+    solutions = {solver: solver.function(mdp, gamma, **options) for solver in config.solvers}
+    results = {}
+    for solver, solution in solutions.items():
         at_start = mdp.start * jnp.where(mdp.start > 0, solution.value, 0)
         results[f"{solver}/start_value"] = at_start.sum()
-        for field in fields:
-            results[f"{solver}/{field}"] = getattr(solution, field)
-    highest, lowest = jnp.stack(values).max(0), jnp.stack(values).min(0)
-    return results | {"difference": norm(jnp.where(highest == lowest, 0, highest - lowest))}
+        results |= {f"{solver}/{field}": getattr(solution, field) for field in fields}
+    if not plan.is_soft and plan.settings.size * np.prod(plan.largest) <= MOST_KEPT_VALUES:
+        results["optimal"] = optimal_actions(mdp, solutions[config.solvers[0]], gamma)
+    return results | {"difference": _spread([solution.value for solution in solutions.values()])}
+
+
+@jax.jit
+def _spread(values: list[jax.Array]) -> jax.Array:
+    """The largest gap between these values in any state."""
+    highest, lowest = (functools.reduce(pick, values) for pick in (jnp.maximum, jnp.minimum))
+    return norm(jnp.where(highest == lowest, 0, highest - lowest))
+
+
+def _compile(plan: Plan, group: Group) -> tuple[Program, list[Any]]:
+    axes = check_axes(group.traced.axes or {"": np.zeros(1)})
+    if set(plan.model_axes) <= set(plan.static_axes):
+        # Built outside the trace, models of one shape share a program.
+        plan.model(group.fixed)
+    solve_one = functools.partial(_solve_one, plan, group.fixed)
+    program = prepare(solve_one, axes, group.traced.shape, plan.config.chunk_size, None)
+    assert isinstance(program, Program)
+    return program, list(axes.values())
+
+
+def _solve_from(done: int, plan: Plan, compile_seconds: np.ndarray) -> Iterator[Results]:
+    """The results of all settings but the first `done`, group by group and block by block."""
+    for group in plan.groups:
+        skip, done = done, max(0, done - len(group.numbers))
+        if skip >= len(group.numbers):
+            continue
+        begin = time.perf_counter()
+        program, axes = _compile(plan, group)
+        compile_seconds += time.perf_counter() - begin
+        blocks = range(skip // program.block_size, program.num_blocks)
+        for block, leaves in program.run(axes, blocks):
+            rows = slice(max(0, skip - block * program.block_size), program.settings_in(block))
+            columns = [np.asarray(leaf)[rows] for leaf in leaves]
+            yield jax.tree.unflatten(jax.tree.structure(program.outputs), columns)
+
+
+def _checkpointed(
+    blocks: Iterator[Results], done: int, total: int, folder: Folder
+) -> list[Results]:
+    """In the leader, all these blocks. A checkpoint is named by the settings done before it."""
+    parts: list[Results] = []
+    saved, unsaved_from, saved_at = 0, done, time.monotonic()
+    first = list(itertools.islice(blocks, 1))  # The bar's pace should not count the compiling.
+    with progress_bar("settings", total, show=runtime.is_leader(), done=done, delay=1) as bar:
+        for part in itertools.chain(first, blocks):
+            done += len(part["difference"])
+            bar.update(len(part["difference"]))
+            if not runtime.is_leader():
+                continue
+            parts.append(part)
+            if time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
+                folder.checkpoint(unsaved_from, {x: _joined(parts[saved:], x) for x in part})
+                saved, unsaved_from, saved_at = len(parts), done, time.monotonic()
+    return parts
 
 
 def _joined(parts: list[Results], name: str) -> np.ndarray:
-    return np.concatenate([part[name] for part in parts])
+    """One result of all these parts, padded to the largest model."""
+    arrays = [part[name] for part in parts]
+    sizes = [max(lengths) for lengths in zip(*(x.shape[1:] for x in arrays), strict=True)]
+    shape, dtype = (sum(map(len, arrays)), *sizes), np.result_type(*{x.dtype for x in arrays})
+    whole, begin = np.full(shape, _PADDING[dtype.kind], dtype), 0
+    for array in arrays:
+        whole[slice(begin, begin := begin + len(array)), *map(slice, array.shape[1:])] = array
+    return whole
 
 
-def _solve_from(done: int, program: Program, axes: list[Any], folder: Folder) -> list[Results]:
-    """The results from setting `done` on. A checkpoint is named by its first setting."""
-    total = int(np.prod(program.shape))
-    parts: list[Results] = []
-    saved, unsaved_from, saved_at = 0, done, time.monotonic()
-    blocks = range(done // program.block_size, program.num_blocks) if done < total else ()
-    with progress_bar("settings", total, show=runtime.is_leader(), done=done, delay=1) as bar:
-        for block, leaves in program.run(axes, blocks):
-            rows = slice(done - block * program.block_size, program.settings_in(block))
-            done += rows.stop - rows.start
-            bar.update(rows.stop - rows.start)
-            if not runtime.is_leader():
-                continue
-            columns = [np.asarray(leaf)[rows] for leaf in leaves]
-            parts.append(jax.tree.unflatten(jax.tree.structure(program.outputs), columns))
-            if time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
-                unsaved = {name: _joined(parts[saved:], name) for name in program.outputs}
-                folder.checkpoint(unsaved_from, unsaved)
-                saved, unsaved_from, saved_at = len(parts), done, time.monotonic()
-    return parts
+def _assembled(plan: Plan, parts: list[Results]) -> Results:
+    """The results with the axes in front."""
+    numbers = [group.numbers for group in plan.groups]
+    order = np.argsort(np.concatenate(numbers)) if len(numbers) > 1 else slice(None)
+    names = [name for name in parts[0] if name not in ("format_version", "fingerprint")]
+    flat = {name: _joined(parts, name)[order] for name in names}
+    if not plan.has_one_labelling:
+        flat["group"] = np.repeat(np.arange(len(numbers)), list(map(len, numbers)))[order]
+    return {name: x.reshape(plan.settings.shape + x.shape[1:]) for name, x in flat.items()}

@@ -3,25 +3,29 @@
 import numpy as np
 
 from jaxdp import Status
-from jaxdp.cli.config import Solver
-from jaxdp.cli.display import describe, say, show_facts, show_solution, show_table
-from jaxdp.cli.sweep_check import against_reference
+from jaxdp.cli.display import describe, model_facts, say, show_facts, show_solution, show_table
+from jaxdp.cli.names import Solver
+from jaxdp.cli.settings import Setting, spelled
+from jaxdp.cli.sweep_changes import describe_changes
+from jaxdp.cli.sweep_check import against_reference, solve_exactly
 from jaxdp.cli.sweep_plan import Plan, Results
+from jaxdp.models.base import MDP
+
+MOST_ENTRIES_SHOWN_BY_REFERENCE = 10**6
+"""Up to this size of dense model, the reference is done long before a solver has compiled."""
 
 
-def summarise(plan: Plan, results: Results) -> None:
-    """Print what was solved, how well, and one setting's solution."""
+def summarise(plan: Plan, results: Results) -> bool:
+    """Print what was solved, how well, and one solution. Returns whether the reference agrees."""
     config = plan.config
-    axes = " x ".join(f"{len(axis):,} {name}" for name, axis in config.values.items())
     compiling, solving = results["compile_seconds"], results["solve_seconds"]
-    show_facts(
-        {
-            "Model": f"{plan.source.name}: {describe(plan.first.mdp)}",
-            "Settings": f"{config.size:,} ({axes})",
-            "Device": f"{results['device']}, float64",
-            "Time": f"{compiling:.2f} s to compile, {solving:.3f} s to solve",
-        }
-    )
+    size = describe(*plan.largest)
+    facts = {"Model": f"{plan.source.name}: {'up to ' * (not plan.has_one_labelling)}{size}"}
+    facts |= model_facts(plan.first, config.gammas.max(), is_file=plan.source.is_file)
+    facts["Settings"] = _describe_settings(plan)
+    facts["Device"] = f"{results['device']}, {plan.first.mdp.dtype}"
+    facts["Time"] = f"{compiling:.2f} s to compile, {solving:.3f} s to solve"
+    show_facts(facts)
     say()
     header = ["solver", "converged", "worst error bound", "iterations"]
     show_table(header, (_row(solver, results) for solver in config.solvers))
@@ -30,8 +34,23 @@ def summarise(plan: Plan, results: Results) -> None:
         _explain_failures(plan, solver, results[f"{solver}/status"].ravel())
     if len(config.solvers) > 1:
         say(f"Largest difference between the solvers: {results['difference'].max():.1e}")
-    say(against_reference(plan, results))
-    _show_one(plan)
+    agrees, verdict = against_reference(plan, results)
+    say(verdict)
+    if agrees:
+        if changes := list(describe_changes(plan, results)):
+            say("\n" + "\n".join(changes))
+        _show_one(plan, results)
+    return agrees
+
+
+def _describe_settings(plan: Plan) -> str:
+    settings, seed = plan.settings, plan.config.seed
+    axes = " x ".join(f"{len(axis):,} {name}" for name, axis in settings.axes.items())
+    if not settings.product:
+        how = "side by side" if plan.config.samples is None else f"at random from seed {seed}"
+        axes = f"{', '.join(settings.axes)}, {how}"
+    groups = f", in {len(plan.groups):,} groups by {', '.join(plan.static_axes)}"
+    return f"{settings.size:,} ({axes})" + groups * (len(plan.groups) > 1)
 
 
 def _row(solver: Solver, results: Results) -> list[str]:
@@ -47,29 +66,52 @@ def _row(solver: Solver, results: Results) -> list[str]:
 def _explain_failures(plan: Plan, solver: Solver, codes: np.ndarray) -> None:
     for status in map(Status, np.unique(codes[codes != Status.CONVERGED])):
         numbers = np.flatnonzero(codes == status)
-        setting, reason = plan.config.setting(int(numbers[0])), status.message
+        setting, reason = plan.settings[int(numbers[0])], status.message
         if status == Status.INVALID_INPUT:  # The same call, not traced, names the fault.
             try:
-                solver.function(plan.model(setting).mdp, plan.gamma(setting))
+                solver.function(
+                    plan.model(setting).mdp, plan.gamma(setting), **plan.options(setting)
+                )
             except ValueError as error:
                 reason = str(error)
-        say(f"{solver}: {len(numbers):,} x {status.name}, first at {_spelled(setting)}. {reason}")
+        say(f"{solver}: {len(numbers):,} x {status.name}, first at {spelled(setting)}. {reason}")
 
 
-def _show_one(plan: Plan) -> None:
-    config, setting = plan.config, plan.shown()
+def _show_one(plan: Plan, results: Results) -> None:
+    setting = plan.shown()
     try:
         model = plan.model(setting)
-        solution = config.solvers[0].function(
-            model.mdp, plan.gamma(setting), tol=config.tol, max_iterations=config.max_iterations
-        )
+        value, policy, converged = _solution_at(plan, results, setting, model.mdp)
     except ValueError as error:
-        say(f"\nThere is no solution to show at {_spelled(setting)}: {error}")
+        say(f"\nThere is no solution to show at {spelled(setting)}: {error}")
         return
-    title = "V* and the policy" if solution.converged else "The unconverged values and policy"
-    say(f"\n{title} at {_spelled(setting)}:")
-    show_solution(model, np.asarray(solution.value), np.asarray(solution.policy))
+    title = "V* and the policy" if converged else "The unconverged values and policy"
+    if plan.is_soft:
+        title, policy = f"{title}'s likeliest action", policy.argmax(1)
+    say(f"\n{title} at {spelled(setting)}:")
+    show_solution(model, value, policy)
 
 
-def _spelled(setting: dict[str, float]) -> str:
-    return ", ".join(f"{name} = {x:g}" for name, x in setting.items())
+def _solution_at(
+    plan: Plan, results: Results, setting: Setting, mdp: MDP
+) -> tuple[np.ndarray, np.ndarray, bool]:
+    """The values, the policy and whether they converged, with nothing compiled if possible."""
+    solver, gamma, temperature = (
+        plan.config.solvers[0],
+        plan.gamma(setting),
+        plan.temperature(setting),
+    )
+    converged = results[f"{solver}/status"] == Status.CONVERGED
+    if plan.config.keep_values and (number := plan.settings.number_of(setting)) is not None:
+        place = np.unravel_index(number, plan.settings.shape)
+        value, policy = (results[f"{solver}/{field}"][place] for field in ("value", "policy"))
+        sizes = (mdp.num_states, mdp.num_actions)[: policy.ndim]
+        return value[: sizes[0]], policy[*map(slice, sizes)], bool(converged[place])
+    is_small = mdp.num_states**2 * mdp.num_actions <= MOST_ENTRIES_SHOWN_BY_REFERENCE
+    if is_small and converged.all() and 0 <= gamma < 1 and (temperature is None or temperature > 0):
+        exact = solve_exactly(mdp, gamma, temperature)
+        # Very near gamma 1 the reference cannot vouch for the digits that are printed.
+        if exact.error <= 1e-8 * np.abs(exact.value).max():
+            return exact.value, exact.policy, True
+    solution = solver.function(mdp, gamma, **plan.options(setting))
+    return np.asarray(solution.value), np.asarray(solution.policy), bool(solution.converged)

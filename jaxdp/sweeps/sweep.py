@@ -88,10 +88,9 @@ def prepare(
     return compile_sweep(traced, values, shape, chunk_size, chosen)
 
 
-@jax.jit
 def _probe() -> Any:
     """A tracer if the caller is being traced by `jit` or a loop, even with no traced argument."""
-    return np.int32(0)
+    return jax.device_put(np.int32(0))
 
 
 def _inline(traced: Traced, axes: list[Any], shape: tuple[int, ...], chunk_size: int | None) -> Any:

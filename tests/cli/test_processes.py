@@ -1,6 +1,7 @@
 """The command as real processes: killed and resumed, and two in a cluster on loopback."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -81,14 +82,36 @@ def check_results(path):
         np.testing.assert_allclose(values[i, j], expected, atol=1e-6, rtol=0)
 
 
-def cluster(start, *arguments):
+def launch_cluster(start, *arguments, **options):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    options = "--coordinator", address, "--num-processes", "2", "--process-id"
-    return [
-        finished(process)[0] for process in [start(*arguments, *options, rank) for rank in "01"]
-    ]
+    flags = "--coordinator", address, "--num-processes", "2", "--process-id"
+    return [start(*arguments, *flags, rank, **options) for rank in "01"]
+
+
+def cluster(start, *arguments):
+    return [finished(process)[0] for process in launch_cluster(start, *arguments)]
+
+
+@pytest.mark.parametrize(("option", "status"), [("--help", 0), ("--gama", 2)])
+def test_help_and_a_mistyped_option_need_no_jax(start, option, status):
+    process = start("solve", option, program=("-X", "importtime", "-m", "jaxdp"))
+    _, imports = process.communicate(timeout=60)
+    assert (process.returncode, "| typer" in " ".join(imports.split())) == (status, True)
+    assert not {"jax", "numpy"} & set(imports.split())
+
+
+@pytest.mark.exhaustive
+def test_a_cluster_ends_on_sigterm(start):
+    program = "-c", HANG_AFTER_A_CHECKPOINT
+    processes = launch_cluster(start, "sweep", "c.toml", "--out", "ended", program=program)
+    while not (start.folder / "ended" / "results.checkpoints" / "0.npz").exists():
+        assert processes[0].poll() is None, processes[0].communicate()
+        time.sleep(0.1)
+    for process in processes:
+        process.terminate()
+    assert [process.wait(timeout=20) for process in processes] == [-signal.SIGTERM] * 2
 
 
 @pytest.mark.exhaustive

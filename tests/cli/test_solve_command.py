@@ -1,6 +1,7 @@
 """`jaxdp solve` and `jaxdp models`."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -93,3 +94,27 @@ def test_an_interrupted_solve_continues_to_the_same_result(command, monkeypatch)
 def test_models_are_listed(command):
     _, out, _ = command("models")
     assert all(name in out for name in jaxdp.envs.__all__)
+
+
+def test_a_files_ends_are_named_and_gamma_one_states_its_guarantee(command):
+    Path("m.csv").write_text(
+        "state,action,next_state,probability\na,x,b,0.5\na,x,typo,0.5\nb,x,a,1"
+    )
+    Path("r.csv").write_text("state,reward\na,-1\nb,-2")
+    job = "solve", "m.csv", "--rewards", "r.csv", "--gamma", 1
+    status, out, _ = command(*job)
+    assert status == 0
+    assert re.search("Ends +'typo' ", out)
+    assert re.search("contraction guarantee, which does not apply.* expected length", out)
+    result = json.loads(command(*job, "--json")[1])
+    assert (result["terminal"], "guarantee" in result) == (["typo"], True)
+    assert result["value"] == pytest.approx([-4, -6, 0])
+
+
+def test_short_stages_lengthen_until_the_solver_sees_its_own_stall(command, monkeypatch):
+    monkeypatch.setattr(solve_job, "STAGE_WORK", 1)
+    job = "gridworld", "--set", "slip=0.6", "--solver", "value_iteration", "--gamma", 0.99
+    status, out, _ = command("solve", *job, "--tol", 1e-30, "--json")
+    result = json.loads(out)
+    assert (status, result["status"]) == (1, "PRECISION_LIMIT")
+    assert result["error_bound"] < 1e-9
