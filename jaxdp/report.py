@@ -234,8 +234,9 @@ class _Run:
             )
         gap = _largest(worth[self.finite] - self.value[self.finite])
         agrees = gap <= 6 * self.bound + own.error_bound < math.inf
+        method = own.method + " started from V" * (own.method == "BiCGSTAB")
         return (
-            f"Evaluated independently, by SciPy's {own.method} in float64, that policy is worth "
+            f"Evaluated independently, in float64 by SciPy's {method}, that policy is worth "
             f"{start_value(self.mdp, worth):.10g} at the start, to within {own.error_bound:.3g}. "
             f"It differs from V by at most {gap:.3g}, "
             + ("as the bounds allow." if agrees else "which the bounds do NOT confirm.")

@@ -57,7 +57,8 @@ def _match(columns: Sequence[list[str]]) -> list[list[str]]:
         groups: dict[Decimal, list[str]] = defaultdict(list)
         for text in filter(_NUMBER.fullmatch, column):
             groups[Decimal(text)].append(text)
-        is_fixed |= dict.fromkeys(column, _has_fixed_format(column))
+        if groups:
+            is_fixed |= dict.fromkeys(column, _has_fixed_format(column))
         respelled: dict[str, str] = {}
         for number, texts in groups.items():
             earlier = known[number]
