@@ -45,6 +45,9 @@ def test_labels_and_the_start_survive_and_stay_text(tmp_path, suffix):
         ({"format_version": 2}, "format 2"),
         ({"successors": np.full((3, 4, 12), 12, np.int32)}, "damaged"),
         ({"probabilities": np.zeros((3, 4, 12))}, "damaged"),
+        ({"payoffs": np.zeros((2, 4, 12))}, "damaged"),
+        ({"payoffs": np.full((3, 4, 12), np.nan)}, "damaged"),
+        ({"kind": "rows"}, "unknown kind 'rows'"),
         ({"states": np.array([{}] * 12)}, "pickle"),
     ],
 )

@@ -3,6 +3,7 @@
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium.envs.toy_text import FrozenLakeEnv
 
 import jaxdp
 
@@ -68,3 +69,58 @@ def test_a_wrapper_that_only_relabels_observations_is_accepted():
 def test_what_a_table_does_not_describe_is_refused(make, reason):
     with pytest.raises(ValueError, match=reason):
         jaxdp.from_gymnasium(make())
+
+
+class Costly(FrozenLakeEnv):
+    def step(self, action):
+        state, reward, *rest = super().step(action)
+        return state, reward - 0.1, *rest
+
+
+class Redrawn(FrozenLakeEnv):
+    def __init__(self):
+        super().__init__(desc=["SF", "FG"])
+
+
+class Moved(FrozenLakeEnv):
+    def reset(self, **options):
+        super().reset(**options)
+        self.s = 14
+        return 14, {}
+
+
+class MovingWrapper(gymnasium.Wrapper):
+    def reset(self, **options):
+        super().reset(**options)
+        self.unwrapped.s = 14
+        return 14, {}
+
+
+class Homemade(gymnasium.Env):
+    P = ((((1.0, 0, 2.0, True),),),)
+
+    def step(self, action):
+        return 0, 2.0, True, False, {}
+
+    def reset(self, **options):
+        return 0, {}
+
+
+def test_a_replaced_step_is_refused():
+    patched = FrozenLakeEnv()
+    patched.step = lambda action: (0, -1, False, False, {})
+    for env, name in ((Costly(), "Costly"), (patched, "FrozenLakeEnv")):
+        with pytest.raises(ValueError, match=rf"{name} overrides step.*env\.unwrapped\.P"):
+            jaxdp.from_gymnasium(gymnasium.wrappers.TimeLimit(env, 10))
+
+
+def test_a_replaced_reset_needs_a_start():
+    for env in (Moved(), gymnasium.wrappers.TimeLimit(MovingWrapper(FrozenLakeEnv()), 10)):
+        with pytest.raises(ValueError, match=r"Mov\w+ overrides reset.*pass start"):
+            jaxdp.from_gymnasium(env)
+        assert jaxdp.from_gymnasium(env, start=14).start[14] == 1
+
+
+def test_a_class_that_replaces_nothing_is_accepted():
+    assert jaxdp.from_gymnasium(Redrawn()).num_states == 4
+    assert jaxdp.from_gymnasium(Homemade()).rewards.item() == 2
