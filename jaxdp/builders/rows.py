@@ -249,17 +249,18 @@ def _scaled(
     xp = namespace(probabilities, used)
     mass, nonzero = rows.tally(probabilities)
     mass, nonzero = xp.where(used, mass, 1), xp.where(used, nonzero, 0)
-    if not is_traced(mass) and not np.isfinite(mass).all():
+    fixed = _without_slope(mass)
+    if not is_traced(fixed) and not np.isfinite(fixed).all():
         checks.require(
             ((probabilities >= 0) & (probabilities < np.inf)) | ~rows.spread(used),
             lambda *at: (
                 f"{wording.probabilities} must be finite and not negative, found "
-                f"{probabilities[at]} at {wording.describe(*rows.row_of(*at))}"
+                f"{_without_slope(probabilities)[at]} at {wording.describe(*rows.row_of(*at))}"
             ),
         )
 
     def sum_fault(s: int, a: int) -> str:
-        fault = f"{wording.probabilities} at {wording.describe(s, a)} sum to {mass[s, a]:.7g}, "
+        fault = f"{wording.probabilities} at {wording.describe(s, a)} sum to {fixed[s, a]:.7g}, "
         fault += "more than 1" if may_end else "not 1"
         if mass[s, a] == 0 and wording.mask is not None:
             fault += (
@@ -275,11 +276,15 @@ def _scaled(
         # Each term may have been rounded when it was scaled, and is again when it is added.
         is_short = 1 - mass > (2 * nonzero + 2) * roundoff(mass)
         # A full row has the derivative of one that is about to lose some of its mass.
-        fixed = lax.stop_gradient(mass) if is_traced(mass) else mass
         divisor, ending = xp.where(is_short, 1, fixed), xp.where(is_short, 1, fixed) - mass
     scaled = xp.where(rows.spread(used), probabilities, 0)
     scaled /= rows.spread(divisor)
     return scaled, ending, nonzero
+
+
+def _without_slope(x: Input) -> Input:
+    """The same numbers. Under `grad` alone they are concrete, so that a fault can be named."""
+    return lax.stop_gradient(x) if is_traced(x) else x
 
 
 def _averaged(

@@ -10,10 +10,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxdp.builders.rows import Given, Padded, Rows, Wording, check_rows
-from jaxdp.builders.sparse import list_fields
+from jaxdp.builders.sparse import check_lists_size, list_fields
 from jaxdp.core.checks import Checks, Input, is_traced, namespace
 from jaxdp.models.rule import BLOCK_ENTRIES, Rule
 
@@ -21,6 +21,8 @@ SMALL_ENTRIES = 2**18
 """NumPy checks this many transitions in 20 ms. Compiling the checks takes 20 times as long."""
 SHORTEN_ENTRIES = 2**20
 """A table with fewer transitions is not worth the pass that finds how short it could be."""
+_LONG_PASS = 2**28
+"""A pass over this many transitions takes about a second."""
 
 
 def _given(rule: Rule, dtype: np.dtype, *raw: Input) -> Given:
@@ -92,16 +94,16 @@ def _block(rule: Rule, params: Any, numbers: Array, dtype: np.dtype) -> Given:
     return _given(rule, dtype, *rows, terminal, mask)
 
 
-@functools.partial(jax.jit, static_argnames="dtype")
-def _last_distinct(rule: Rule, params: Any, dtype: np.dtype) -> Array:
-    """The last event that anywhere has another successor than the final event, or -1."""
+@functools.partial(jax.jit, static_argnames=("dtype", "stride"))
+def _last_distinct(rule: Rule, params: Any, dtype: np.dtype, stride: int = 1) -> Array:
+    """The last event whose successor is not the final event's in every `stride`-th state, or -1."""
 
     def compute(numbers: Array) -> Array:
-        successors = _block(rule, params, numbers, dtype).next_states
+        successors = _block(rule, params, stride * numbers, dtype).next_states
         events = jnp.arange(rule.num_events, dtype=jnp.int32)
         return jnp.where(successors != successors[..., -1:], events, -1).max((1, 2))
 
-    return rule.in_blocks(compute, rule.num_actions).max()
+    return rule.in_blocks(compute, rule.num_actions, count=rule.num_states // stride).max()
 
 
 def table_length(rule: Rule, params: Any, dtype: np.dtype) -> int:
@@ -112,8 +114,15 @@ def table_length(rule: Rule, params: Any, dtype: np.dtype) -> int:
     """
     if rule.num_transitions < SHORTEN_ENTRIES or is_traced(rule, params):
         return rule.num_events
-    last = _last_distinct(rule, params, dtype)
-    return rule.num_events if is_traced(last) else int(last) + 2
+
+    def length(stride: int) -> int:
+        last = _last_distinct(rule, params, dtype, stride)
+        return rule.num_events if is_traced(last) else int(last) + 2
+
+    if rule.num_transitions > _LONG_PASS:  # A sample may already show that the table cannot fit.
+        stride = min(rule.num_states, rule.num_transitions // SHORTEN_ENTRIES)
+        check_lists_size((rule.num_states, rule.num_actions, length(stride)), dtype)
+    return length(1)
 
 
 def _shortened(successors: Array, probabilities: Array, length: int) -> tuple[Any, Any]:
@@ -156,6 +165,7 @@ def survey(checks: Checks, rule: Rule, params: Any, dtype: np.dtype, length: int
     elif not (passed := np.asarray(passed)).all():
         begin = int(passed.argmin())
         size = 1 + BLOCK_ENTRIES // (rule.num_actions * rule.num_events)
+        rule, params = lax.stop_gradient((rule, params))  # Concrete under `grad` alone.
         if not is_traced(rule, params):
             on_host(rule, params, dtype, begin, min(begin + size, rule.num_states))
         raise ValueError(f"step gives invalid transitions at or after state {begin}")

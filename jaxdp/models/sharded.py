@@ -58,6 +58,9 @@ def placed(mdp: Any, sharded: type[Any], mesh: Mesh, lists: Sequence[str] = ()) 
     count = -(-mdp.num_states // mesh.size)
 
     def copied(leaf: Any) -> Array:
+        if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):  # NumPy cannot hold a key.
+            impl = jax.random.key_impl(leaf)
+            return jax.random.wrap_key_data(copied(jax.random.key_data(leaf)), impl=impl)
         whole = NamedSharding(mesh, P())
         return jax.make_array_from_callback(np.shape(leaf), whole, lambda _: np.asarray(leaf))
 

@@ -126,3 +126,15 @@ def test_events_that_all_lead_to_one_state_share_an_entry_and_keep_their_rewards
     assert mdp.row_length == 60  # Any demand of 59 or more empties the shelf.
     np.testing.assert_allclose(transitions, expected, rtol=1e-12)
     np.testing.assert_allclose(rewards, (chance * reward).sum(-1), rtol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda p: jaxdp.dense_mdp(jnp.tile(jnp.stack([p, 1 - p]), (2, 1, 1)), 0.0),
+        lambda p: jaxdp.function_mdp(drift, (p, 0), states=(2, 3), num_actions=1, num_events=2),
+    ],
+)
+def test_a_fault_is_named_under_grad(make):
+    with pytest.raises(ValueError, match=r"not negative, found -0\.5 at state 0"):
+        jax.grad(lambda p: make(p).rewards.sum())(1.5)

@@ -99,3 +99,12 @@ def test_saving_and_loading_heed_the_limit(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="JAXDP_MAX_BYTES"):
         jaxdp.load(tmp_path / "grid.npz")
     assert [path.name for path in tmp_path.iterdir()] == ["grid.npz"]
+
+
+def test_a_table_that_cannot_fit_is_refused_without_a_pass_over_it(monkeypatch):
+    def step(_, state, action, event):
+        return 1e-5, event, 0.0
+
+    monkeypatch.setenv("JAXDP_MAX_BYTES", "1e10")
+    with pytest.raises(ValueError, match=r"100,000 successors would need"):
+        jaxdp.function_mdp(step, states=10**7, num_actions=4, num_events=10**5, tabulate=True)

@@ -123,3 +123,9 @@ def test_an_untabulated_model_is_pickled_unless_its_function_has_changed(monkeyp
     assert digest(copy.deepcopy(mdp)) == digest(mdp)
     with pytest.raises(ValueError, match="no longer computes"):
         pickle.loads(pickled)
+
+
+def test_a_step_may_close_over_a_key():
+    key = jax.random.key(3)
+    mdp = make(lambda _, s, a, e: (1.0, jax.random.permutation(key, 3)[s], 0.0), tabulate=False)
+    assert successors(jaxdp.shard(mdp)).tolist() == jax.random.permutation(key, 3).tolist()
