@@ -21,9 +21,7 @@ from jaxdp.solvers.average_reward import average_reward
 from jaxdp.solvers.backward_induction import backward_induction
 from jaxdp.solvers.driver import Options
 from jaxdp.solvers.evaluation import evaluate_policy
-from jaxdp.solvers.modified_policy_iteration import modified_policy_iteration
-from jaxdp.solvers.policy_iteration import policy_iteration
-from jaxdp.solvers.value_iteration import value_iteration
+from jaxdp.solvers.classic import modified_policy_iteration, policy_iteration, value_iteration
 from jaxdp.sweeps.sweep import sweep
 from jaxdp.sweeps.table import sweep_dataset, sweep_table
 

@@ -4,17 +4,20 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxdp.bellman.episodes import graph
-from jaxdp.bellman.operator import Bellman
-from jaxdp.bellman.soft import log_softmax
+from jaxdp.bellman.equation import Bellman
+from jaxdp.bellman.rules import LogSumExp, Maximum
+from jaxdp.certificate import ties
+from jaxdp.core.discount import Discount
+from jaxdp.episodes import graph
 from jaxdp.core.checks import Input, check_shape, is_traced
 from jaxdp.core.reductions import one_hot, top
-from jaxdp.core.solution import Solution
+from jaxdp.core.solution import Solution, Status
 from jaxdp.models.base import MDP
 from jaxdp.solvers import implicit
-from jaxdp.solvers.arguments import check_model, check_policy, check_values
+from jaxdp.solvers.arguments import check_model, check_policy, check_values, warn
 from jaxdp.solvers.automatic import solve
 from jaxdp.solvers.evaluation import evaluate_policy
 
@@ -36,8 +39,8 @@ def q_values(mdp: MDP, value: Input, gamma: Input) -> Array:
 
 def _split(mdp: MDP, value: Array, gamma: Array) -> tuple[Array, Array]:
     """The finite part of a value, and the actions that risk a state worth `-inf`."""
-    doomed = (value == -jnp.inf) & ~mdp.terminal
-    return jnp.where(doomed | mdp.terminal, 0, value), graph.leads_to(mdp, doomed) & (gamma > 0)
+    lost = (value == -jnp.inf) & ~mdp.terminal
+    return jnp.where(lost | mdp.terminal, 0, value), graph.leads_to(mdp, lost) & (gamma > 0)
 
 
 @jax.jit
@@ -63,7 +66,7 @@ def log_policy(mdp: MDP, value: Input, gamma: Input, temperature: Input) -> Arra
 
 @jax.jit
 def _log_policy(q: Array, temperature: Array, valid: Array) -> Array:
-    return jnp.where(valid & ~jnp.isnan(q), log_softmax(q.T, temperature).T, jnp.nan)
+    return jnp.where(valid & ~jnp.isnan(q), LogSumExp(temperature).log_policy(q.T).T, jnp.nan)
 
 
 def optimal_actions(mdp: MDP, solution: Solution, gamma: Input) -> Array:
@@ -80,16 +83,16 @@ def optimal_actions(mdp: MDP, solution: Solution, gamma: Input) -> Array:
     if not isinstance(solution, Solution):
         raise ValueError(f"solution must be a solver's Solution, found {type(solution).__name__}")
     check_shape("solution.value", solution.value, {"[S]": (mdp.num_states,)})
-    gamma = checks.fraction("gamma", gamma, mdp.dtype)
-    return _optimal_actions(mdp, solution.value, solution.error_bound, gamma, checks.valid)
+    bellman = Bellman(mdp, Discount.of(checks, gamma, mdp.dtype), Maximum(), checks.valid)
+    return _optimal_actions(bellman, solution.value, solution.error_bound)
 
 
 @jax.jit
-def _optimal_actions(mdp: MDP, value: Array, bound: Array, gamma: Array, valid: Array) -> Array:
-    bellman = Bellman(mdp, gamma, valid)
+def _optimal_actions(bellman: Bellman, value: Array, bound: Array) -> Array:
+    mdp, gamma, valid = bellman.mdp, bellman.discount.gamma, bellman.active
     finite, risky = _split(mdp, value, gamma)
     advantages = jnp.where(risky, -jnp.inf, bellman.advantages(finite))
-    tied = bellman.ties(advantages, bellman.rounding(finite), 2 * gamma * bound)
+    tied = ties.tied(advantages, bellman.rounding(finite), 2 * gamma * bound)
     unknown = ~valid | ~(bound < jnp.inf) | (top(advantages) == -jnp.inf)
     return (mdp.available & (tied | unknown[None])).T
 
@@ -113,21 +116,22 @@ def occupancy(mdp: MDP, policy: Input, gamma: Input, *, start: Input = None) -> 
     """
     checks = check_model(mdp)
     policy = check_policy(checks, "policy", policy, mdp)
-    gamma = checks.fraction("gamma", gamma, mdp.dtype)
+    discount = Discount.of(checks, gamma, mdp.dtype)
     start = mdp.start if start is None else checks.start(start, mdp.num_states, mdp.dtype)
-    return _occupancy(mdp, policy, gamma, start, checks.valid, is_traced(gamma) or bool(gamma == 1))
+    episodic = is_traced(discount) or bool(discount.complement == 0)
+    counts = _occupancy(Bellman(mdp, discount, Maximum(), checks.valid), policy, start, episodic)
+    if not is_traced(counts) and np.isnan(counts).any():
+        remedy = Status.PRECISION_LIMIT.remedy(mdp.dtype).replace("a larger tol", "shorter episodes")
+        warn(f"The occupancy is NaN, as its linear solve failed. {remedy}")
+    return counts
 
 
 @functools.partial(jax.jit, static_argnames="episodic")
-def _occupancy(
-    mdp: MDP, policy: Array, gamma: Array, start: Array, valid: Array, episodic: bool
-) -> Array:
-    valid &= mdp.valid
-    system = Bellman(mdp, gamma, valid).system(policy)
+def _occupancy(bellman: Bellman, policy: Array, start: Array, episodic: bool) -> Array:
+    mdp, valid, system = bellman.mdp, bellman.active & bellman.mdp.valid, bellman.system(policy)
     resting = implicit.resting(system, valid) if episodic else jnp.zeros_like(mdp.terminal)
     pinned = mdp.terminal | resting
-    stopped = system._replace(discount=jnp.where(pinned, 0, gamma))
-    visits = implicit.solve_linear(stopped, start, valid, transpose=True)
+    visits = implicit.solve_linear(system.stopped(pinned), start, valid, transpose=True)
     visits -= lax.stop_gradient(jnp.minimum(visits, 0))  # Rounding must not make a count negative.
     weights = one_hot(policy, mdp.num_actions) if policy.ndim == 1 else policy
     counts = jnp.where(pinned, 0, visits)[None] * weights

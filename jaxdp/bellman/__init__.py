@@ -1,1 +1,1 @@
-"""Bellman operators, greedy choice and error bounds."""
+"""Which equation is solved: a model, a discount and a rule over actions."""

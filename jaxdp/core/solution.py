@@ -5,10 +5,12 @@ import enum
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxdp.core.checks import is_traced
+from jaxdp.core.lanes import select
 
 
 class Status(enum.IntEnum):
@@ -27,7 +29,17 @@ class Status(enum.IntEnum):
         """The meaning of this status, and its remedy."""
         return _MESSAGES[self]
 
+    def remedy(self, dtype: Any) -> str:
+        """The message, with only the remedies that could help in this precision."""
+        if self is Status.PRECISION_LIMIT and dtype == np.float64:
+            return _BEYOND_FLOAT64
+        return self.message
 
+
+_BEYOND_FLOAT64 = (
+    "Rounding in float64 keeps the bound above the tolerance: the values are too large, or the "
+    "episodes too long. Use a larger tol, a smaller gamma or smaller rewards."
+)
 _MESSAGES = {
     Status.CONVERGED: "The value is within error_bound of the exact answer.",
     Status.MAX_ITERATIONS: (
@@ -39,7 +51,7 @@ _MESSAGES = {
         "(jax.config.update('jax_enable_x64', True)), a larger tol or a smaller gamma."
     ),
     Status.UNBOUNDED: (
-        "Reward can be gained forever, so the total is infinite. Use gamma below 1, "
+        "Reward can be gained forever from the states whose value is inf. Use gamma below 1, "
         "backward_induction or average_reward."
     ),
     Status.INVALID_INPUT: (
@@ -122,6 +134,31 @@ class Solution:
             f"iterations={self.iterations}, sweeps={self.sweeps}"
         )
         return ",\n".join([head, *lines]) + ")"
+
+
+def unused(like: Any, rows: tuple[int, ...] = ()) -> Array:
+    """An array that marks entries like these as not filled in."""
+    fill = {"f": jnp.nan, "b": False}.get(like.dtype.kind, -1)
+    return jnp.full(rows + like.shape, fill, like.dtype)
+
+
+def judged(solution: Solution, status: Array | Status) -> Solution:
+    """The same solution with this status."""
+    code = jnp.asarray(status, jnp.int32)
+    return dataclasses.replace(solution, status=code, converged=code == Status.CONVERGED)
+
+
+def fail(solution: Solution, flag: Array, status: Status) -> Solution:
+    """Where `flag` holds, replace a solution by one with this status and no numbers."""
+    blank = jax.tree.map(unused, solution)
+    failed = dataclasses.replace(
+        judged(blank, status),
+        policy=0 * blank.policy,  # Actions become 0, a valid index. Probabilities stay NaN.
+        error_bound=jnp.full_like(solution.error_bound, jnp.inf),
+        iterations=jnp.int32(0),
+        sweeps=jnp.int32(0),
+    )
+    return select(flag, failed, solution)
 
 
 def _holds_numbers(leaf: Any) -> bool:

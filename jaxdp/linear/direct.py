@@ -3,37 +3,46 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.core.reductions import is_single
-from jaxdp.linear.system import Operator
+from jaxdp.core.reductions import roundoff
+from jaxdp.linear.base import Request, Solved, oriented
+
+_PASSES = 2
+"""One solves, and one takes the residual down to the rounding of the answer."""
 
 
-def _inverse(matrix: Array) -> Array:
-    """Gauss-Jordan elimination. The diagonal dominates, so no pivoting is needed.
+def invert(moves: Array, leak: Array) -> Array:
+    """`(I - moves)^-1`, given what each row of `moves` lacks of 1, by Gauss-Jordan elimination.
 
-    LAPACK is not used: on a CPU, its batched calls can deadlock when several run at once.
+    Each pivot is the sum of the ways out of its state (Grassmann, Taksar and Heyman, 1985). Nothing
+    is ever subtracted, so every entry is right to a few roundings, however near gamma is to 1.
     """
-    index = jnp.arange(len(matrix), dtype=jnp.int32)
+    size = len(leak)
+    index = jnp.arange(size + 1, dtype=jnp.int32)
 
     def eliminate(k: Array, m: Array) -> Array:
         is_pivot = index == k
         row, column = (lax.dynamic_index_in_dim(m, k, axis, keepdims=False) for axis in (0, 1))
-        row = (jnp.where(is_pivot, 1, row) / lax.dynamic_index_in_dim(row, k))[None]
-        others = jnp.where(is_pivot[None], 0, m) - column[:, None] * row
-        return jnp.where(is_pivot[:, None], row, others)
+        row = (jnp.where(is_pivot, 1, row) / jnp.where(index > k, row, 0).sum())[None]
+        others = jnp.where(is_pivot[None], 0, m) + column[:, None] * row
+        return jnp.where(is_pivot[:size, None], row, others)
 
-    return lax.fori_loop(0, len(matrix), eliminate, matrix)
+    return lax.fori_loop(0, size, eliminate, jnp.column_stack([moves, leak]))[:, :size]
 
 
-def refine_directly(matrix: Array, apply: Operator, b: Array) -> tuple[Array, Array, Array]:
-    """The solution, its residual, and the passes that refining it took."""
-    inverse = _inverse(matrix)
+def elimination(request: Request, *, transpose: bool, at_once: bool = True) -> Solved:
+    """Build the matrix and invert it. See `System.moves` for `at_once`."""
+    system, b = request.system, request.system.rewards
+    apply = oriented(system.apply, b, transpose)
+    inverse = invert(system.moves(at_once=at_once), system.leak)
+    # Refining magnifies the rounding of a residual by the length of an episode. In the transposed
+    # system that rounding follows the size of x, and not its differences, so it could only harm.
+    refines = inverse.sum(1).max() * roundoff(b) < 1
+    inverse = inverse.T if transpose else inverse
 
-    def refine(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        x, residual = state
-        step = jnp.matmul(inverse, residual, precision=lax.Precision.HIGHEST)
-        x += jnp.where(jnp.isfinite(step), step, 0)
-        return x, b - apply(x)
+    def refine(n: Array, x: Array) -> Array:
+        step = jnp.matmul(inverse, b - apply(x), precision=lax.Precision.HIGHEST)
+        return jnp.where((n == 0) | refines, x + step, x)
 
-    rounds = 3 if is_single(b) else 2
-    x, residual = lax.fori_loop(0, rounds, refine, (jnp.zeros_like(b), b))
-    return x, residual, jnp.int32(rounds)
+    passes = 1 if transpose else _PASSES
+    x = lax.fori_loop(0, passes, refine, jnp.zeros_like(b))
+    return Solved(x, jnp.isfinite(x).all(), jnp.int32(passes))

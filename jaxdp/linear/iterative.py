@@ -1,86 +1,113 @@
-"""Large systems, whose matrix is only ever applied: sweeps and BiCGSTAB."""
+"""Large systems, whose matrix is only ever applied: sweeps and BiCGSTAB.
+
+This is iterative refinement. Each round solves for a correction from the true residual, so no inner
+method has to be trusted.
+"""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.core.lanes import repeat, select, when
-from jaxdp.core.reductions import roundoff
+from jaxdp.core.lanes import repeat, select
+from jaxdp.core.reductions import norm, peaks, roundoff
+from jaxdp.linear.base import Request, Solved, oriented
 from jaxdp.linear.system import Operator
+
+_FIRST_LENGTH = 16
+"""Steps in the first pair of rounds. Each pair is twice as long as the one before."""
+_MOST_PAIRS = 19
+"""Eight million steps in the last of them."""
+_QUICK = 256
+"""Sweeps that shrink the error by this factor in one round need no help."""
+_NEAR_FLOOR = 32
+"""Within this many roundings, a round that does not halve the error shows that it is noise."""
+_SWEEPS_A_TEST = 4
+
+
+class _Point(NamedTuple):
+    x: Array
+    unsolved: Array
+    """The residual, less any noise in states far larger than those that are still wrong."""
+    error: Array
+    """The size of the residual in the states where it is above their rounding."""
+    goal: Array
+    """A residual that would do in all of those states."""
+    is_near_floor: Array
 
 
 class _Round(NamedTuple):
-    x: Array
-    residual: Array
-    error: Array
+    point: _Point
+    error_before: Array
+    """The error at the start of this pair of rounds."""
     sweeps: Array
     finished: Array
 
 
-def refine_iteratively(
-    apply: Operator,
-    columns: Array,
-    size: Operator,
-    b: Array,
-    x: Array,
-    active: Array | bool,
-    enough: Array | float,
-) -> tuple[Array, Array, Array]:
-    """Rounds of doubling length: sweeps, which never do harm, then BiCGSTAB if they were slow."""
-    unit = roundoff(b)
-    patience = 4 * len(b) + 1024
+def iteration(request: Request, *, transpose: bool) -> Solved:
+    """Rounds of sweeps, which never do harm, in turn with rounds of BiCGSTAB if they were slow."""
+    system, b = request.system, request.system.rewards
+    apply, carry = (oriented(f, b, transpose) for f in (system.apply, system.carry))
+    # Dividing each equation by its diagonal takes the waiting out of a state that is slow to leave.
+    # In the transposed system that scales the unknowns, and the sum of the errors contracts.
+    diagonal = system.diagonal()
+    scale = 1 / jnp.where(diagonal > 0, diagonal, 1)
+    rows, columns = (1, scale) if transpose else (scale, 1)
+    size = (lambda x: abs(x).sum()) if transpose else norm
+    patience = 4 * len(b) + 1024  # Long enough for a value to cross the longest path many times.
 
-    def carry(y: Array) -> Array:
-        return y - apply(columns * y)
+    def onward(y: Array) -> Array:
+        return y - rows * apply(columns * y)
 
-    def goal(x: Array) -> Array:
-        return jnp.maximum(enough, unit * size(x))
-
-    def measured(x: Array) -> tuple[Array, Array, Array]:
-        residual = b - apply(x)
-        return x, residual, size(residual)
+    def measured(x: Array) -> _Point:
+        residual = rows * (b - apply(x))
+        terms = abs(rows * b) + abs(x) + carry(abs(x)) + jnp.minimum(norm(x), 1) / len(b)
+        floor = jnp.maximum(request.enough, roundoff(b) * terms)
+        is_wrong = ~(abs(residual) <= floor)
+        excess = jnp.where(is_wrong, abs(residual), 0)
+        worst, goal, far = peaks(
+            excess, jnp.where(is_wrong, -floor, -jnp.inf), abs(residual) - _NEAR_FLOOR * floor
+        )
+        unsolved = jnp.where(abs(residual) > _NEAR_FLOOR * worst, 0, residual)
+        goal = jnp.maximum(-goal, roundoff(b) * worst)
+        return _Point(x, unsolved, size(excess), goal / 4, far <= 0)
 
     def one_round(n: Array, old: _Round) -> _Round:
-        length = 16 << n
-        live = ~old.finished
-        step, sweeps = _sweep(carry, size, old.residual, goal(old.x) / 4, length, live)
-        swept = measured(old.x + columns * step)
-        slow = live & (swept[2] > old.error / 256) & (swept[2] > 4 * goal(swept[0]))
+        # Round 0 only measures the guess. Then odd rounds sweep, and even ones use BiCGSTAB.
+        point, live, is_sweeping = old.point, ~old.finished & (n > 0), n % 2 == 1
+        length = _FIRST_LENGTH << jnp.maximum(n - 1, 0) // 2
+        is_slow = live & ~is_sweeping & (point.error > old.error_before / _QUICK)
+        swept, sweeps = _sweeps(onward, point, length, live & is_sweeping)
+        jump, steps = _bicgstab(onward, point, length, is_slow)
+        tried = measured(point.x + columns * (swept + jump))
+        point = select(is_sweeping | (n == 0) | (tried.error < point.error / 2), tried, point)
+        is_noise = point.is_near_floor & (point.error > old.error_before / 2)
+        hopeless = ~(point.error < 0.99 * old.error_before) & (length >= patience)
+        ended = ~is_sweeping & (is_noise | hopeless | (n >= 2 * _MOST_PAIRS))
+        before = jnp.where(is_sweeping, old.error_before, point.error)
+        return _Round(point, before, old.sweeps + sweeps + steps + 1, ended | (point.error == 0))
 
-        def accelerate() -> tuple[tuple[Array, Array, Array], Array]:
-            x, residual, error = swept
-            step, count = _bicgstab(
-                carry, size, residual / error, goal(x) / error / 4, length, slow
-            )
-            tried = measured(x + error * columns * step)
-            return select(tried[2] < error / 2, tried, swept), count
-
-        (x, residual, error), count = when(slow, accelerate, (swept, jnp.int32(0)))
-        at_floor = (error > old.error / 2) & (error <= 32 * unit * size(x))
-        hopeless = ~(error < 0.99 * old.error) & (length >= patience)
-        finished = ~(error > 2 * goal(x) - enough) | at_floor | hopeless | (n >= 18)
-        return _Round(x, residual, error, old.sweeps + sweeps + count + 1, finished)
-
-    x, residual, error = measured(x)
-    start = _Round(x, residual, error, jnp.int32(1), ~(active & (error > goal(x))))
+    unknown = jnp.array(jnp.inf, b.dtype)
+    guess = jnp.where((b == 0).all(), 0, request.guess)
+    first = _Point(guess, jnp.zeros_like(b), unknown, unknown, jnp.bool_(False))
+    start = _Round(first, unknown, jnp.int32(0), ~jnp.asarray(request.active))
     end = repeat(lambda _, state: ~state.finished, one_round, start)
-    return end.x, end.error, end.sweeps
+    return Solved(end.point.x, end.point.is_near_floor, end.sweeps)
 
 
-def _sweep(
-    carry: Operator, size: Operator, b: Array, goal: Array, length: Array, live: Array
-) -> tuple[Array, Array]:
-    """Sum the series `b + carry(b) + ...`. The next term is the residual of the sum so far."""
+def _sweeps(onward: Operator, point: _Point, length: Array, live: Array) -> tuple[Array, Array]:
+    """Sum the series `b + onward(b) + ...`. The next term is the residual of the sum so far."""
 
     def add_terms(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        x, term = lax.fori_loop(0, 4, lambda _, s: (s[0] + s[1], carry(s[1])), state[:2])
-        return x, term, state[2] + 4
+        def add(_: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+            return pair[0] + pair[1], onward(pair[1])
+
+        return *lax.fori_loop(0, _SWEEPS_A_TEST, add, state[:2]), state[2] + _SWEEPS_A_TEST
 
     x, _, sweeps = repeat(
-        lambda n, state: live & (4 * n < length) & (size(state[1]) > goal),
+        lambda _, state: live & (state[2] < length) & (norm(state[1]) > point.goal),
         add_terms,
-        (jnp.zeros_like(b), b, jnp.int32(0)),
+        (jnp.zeros_like(point.x), point.unsolved, jnp.int32(0)),
     )
     return x, sweeps
 
@@ -96,25 +123,26 @@ class _Krylov(NamedTuple):
     sweeps: Array
 
 
-def _bicgstab(
-    carry: Operator, size: Operator, b: Array, goal: Array, length: Array, live: Array
-) -> tuple[Array, Array]:
-    """BiCGSTAB (van der Vorst, 1992) on a right-hand side of size 1. Returns its best iterate."""
+def _bicgstab(onward: Operator, point: _Point, length: Array, live: Array) -> tuple[Array, Array]:
+    """BiCGSTAB (van der Vorst, 1992), on the residual scaled to size 1. Gives its best iterate."""
+    size = jnp.where(live, point.error, 1)
+    b, goal = point.unsolved / size, point.goal / size
     # The usual shadow vector, b, breaks down at once on a chain that never returns to a state.
+    # Steps of the golden angle give one that has no period.
     shadow = jnp.cos(jnp.arange(len(b), dtype=b.dtype) * 2.399963) + 0.5 + b
 
     def dot(p: Array, q: Array) -> Array:
         return jnp.vdot(p, q, precision=lax.Precision.HIGHEST)
 
     def step(_: Array, old: _Krylov) -> _Krylov:
-        along = old.direction - carry(old.direction)
+        along = old.direction - onward(old.direction)
         alpha = old.rho / dot(shadow, along)
         half = old.residual - alpha * along
-        bent = half - carry(half)
+        bent = half - onward(half)
         omega = dot(bent, half) / jnp.maximum(dot(bent, bent), jnp.finfo(b.dtype).tiny)
         x = old.x + alpha * old.direction + omega * half
         residual = half - omega * bent
-        rho, error = dot(shadow, residual), size(residual)
+        rho, error = dot(shadow, residual), norm(residual)
         direction = residual + (rho / old.rho) * (alpha / omega) * (old.direction - omega * along)
         best = jnp.where(error < old.best_error, x, old.best)
         best_error = jnp.fmin(error, old.best_error)
@@ -126,4 +154,4 @@ def _bicgstab(
     zero, one = jnp.zeros_like(b), jnp.ones((), b.dtype)
     start = _Krylov(zero, b, b, dot(shadow, b), one, zero, one, jnp.int32(0))
     end = repeat(unfinished, step, start)
-    return end.best, end.sweeps
+    return size * end.best, end.sweeps

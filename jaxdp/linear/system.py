@@ -7,49 +7,62 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdp.core.discount import Discount
 from jaxdp.models.base import MDP
+from jaxdp.models.stopping import Stopped
 
 Operator = Callable[[Array], Array]
 
 
 class System(NamedTuple):
-    """`x = rewards + discount * P x`, with P the transitions of a one-action model."""
+    """`x = rewards + gamma P x`, with P the transitions of a one-action model."""
 
     chain: MDP
-    discount: Array
-    """Gamma, or `[S]` with 0 in the states where the process is stopped."""
+    discount: Discount
     rewards: Array
 
     @property
     def leak(self) -> Array:
         """`[S]`, the share of a state's value that one step loses to discounting or ending."""
-        return 1 - self.discount + self.discount * self.chain.ending[0]
+        return self.discount.leak(self.chain.ending[0])
+
+    def stopped(self, states: Array) -> "System":
+        """The same system, with the chain ending after a step from any of these states."""
+        return self._replace(chain=Stopped(self.chain, states, self.chain.rewards))
 
     def carry(self, x: Array) -> Array:
-        """`discount * P x`."""
-        return self.discount * self.chain.expect(x)[0]
+        """`gamma P x`."""
+        return self.discount.gamma * self.chain.expect(x)[0]
+
+    def sweep(self, x: Array) -> Array:
+        """One sweep of policy evaluation."""
+        return self.rewards + self.carry(x)
 
     def apply(self, x: Array) -> Array:
         """`x - carry(x)`, without subtracting two large and nearly equal numbers."""
-        return self.leak * x - self.discount * self.chain.drift(x)[0]
+        return self.leak * x - self.discount.gamma * self.chain.drift(x)[0]
 
     def residual(self, x: Array) -> Array:
         """What one sweep would add to `x`."""
         return self.rewards - self.apply(x)
 
+    def magnitude(self, x: Array) -> Array:
+        """`[S]`, the size of the terms of each state's equation, which its rounding follows."""
+        return abs(self.rewards) + abs(x) + self.carry(abs(x))
+
     def diagonal(self) -> Array:
-        """The diagonal of `I - discount * P`, as a sum that keeps a tiny chance of leaving."""
-        numbers = jnp.arange(self.chain.num_states, dtype=self.chain.dtype)
+        """The diagonal of `I - gamma P`, as a sum that keeps a tiny chance of leaving."""
+        numbers = jnp.arange(1, self.chain.num_states + 1, dtype=self.chain.dtype)
         numbers = lax.optimization_barrier(numbers)  # Or XLA folds it into huge constants.
         leaving = self.chain.drift(numbers, lambda step: (step != 0).astype(step.dtype))[0]
-        return self.leak + self.discount * leaving
+        return jnp.minimum(self.leak + self.discount.gamma * leaving, 1)
 
-    def matrix(self, *, at_once: bool) -> Array:
-        """`I - discount * P`, with its diagonal summed in the same way.
-
-        Columns are computed all at once, or one by one to save memory.
-        """
+    def moves(self, *, at_once: bool) -> Array:
+        """`gamma P` as a matrix. Columns are computed all at once, or one by one to save memory."""
         identity = jnp.eye(self.chain.num_states, dtype=self.chain.dtype)
-        columns = jax.vmap(self.carry)(identity) if at_once else lax.map(self.carry, identity)
-        moves = columns.T * (1 - identity)
-        return jnp.diag(self.leak + moves.sum(1)) - moves
+        return (jax.vmap(self.carry)(identity) if at_once else lax.map(self.carry, identity)).T
+
+
+def transposed(operator: Operator, like: Array) -> Operator:
+    """The transpose of a linear map on vectors like this one."""
+    return lambda y: jax.vjp(operator, jnp.zeros_like(like))[1](y)[0]

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jaxdp.core.checks import is_traced
 from jaxdp.core.reductions import roundoff, top, total
+from jaxdp.core.sweeping import sweeps
 from jaxdp.models.outcomes import Outcomes, Transitions, list_outcomes, outcomes
 
 M = TypeVar("M")
@@ -46,29 +47,66 @@ def model(cls: type[M]) -> type[M]:
 STATIC = {"static": True}
 
 
+class default:  # noqa: N801
+    """A computed attribute that a subclass may replace by a field, as a property would not allow."""
+
+    def __init__(self, compute: Callable[[Any], Any]) -> None:
+        self.compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is None:  # Or a dataclass would take this for the field's default value.
+            raise AttributeError(self.compute.__name__)
+        return self.compute(instance)
+
+
 class MDP(abc.ABC):
     """A finite Markov decision process without its discount: an immutable pytree.
 
     Users need only `num_states`, `num_actions`, `start` and `terminal`. The rest is what solvers
     ask of a model. Its tables are action-major, `[A, S]`.
 
+    A kind of model needs `rewards`, `ending` and `expect`. All else follows from those, and is
+    replaced only to be faster or to round less.
+
     A row of transitions holds only the ways to continue. The remainder, `ending`, is the chance
     that the episode ends with this step. A terminal state pays 0 and surely ends.
     """
 
-    # Each is a field or a property of the subclass.
-    start: Any
-    """`[S]`, the distribution of the first state."""
-    terminal: Any
-    """`[S]`, true for states worth exactly 0."""
     rewards: Any
-    """`[A, S]`, expected rewards; `-inf` where an action is unavailable."""
+    """`[A, S]`, expected rewards; `-inf` where an action is unavailable. A field or a property."""
     ending: Any
-    """`[A, S]`, the chance of ending with this step."""
-    reward_error: Any
-    """A bound on the rounding in `rewards` that comes from gains and losses cancelling."""
-    valid: Any
-    """False if traced inputs failed the constructor's checks."""
+    """`[A, S]`, the chance of ending with this step. A field or a property."""
+
+    @abc.abstractmethod
+    def expect(self, value: Array) -> Array:
+        """`E[value(s')]` for every action: `[S] -> [A, S]`, linear in `value`."""
+
+    if TYPE_CHECKING:
+        start: Any
+        terminal: Any
+        reward_error: Any
+        valid: Any
+    else:
+
+        @default
+        def start(self) -> Any:
+            """`[S]`, the distribution of the first state."""
+            return np.eye(1, self.rewards.shape[-1], dtype=self.rewards.dtype)[0]
+
+        @default
+        def terminal(self) -> Any:
+            """`[S]`, true for states worth exactly 0."""
+            return np.zeros(self.num_states, bool)
+
+        @default
+        def reward_error(self) -> Any:
+            """The rounding in `rewards` from gains and losses that cancel: a number or `[A, S]`."""
+            return np.zeros((), self.dtype)
+
+        @default
+        def valid(self) -> Any:
+            """False if traced inputs failed the constructor's checks."""
+            return np.True_
 
     @property
     def num_states(self) -> int:
@@ -76,35 +114,35 @@ class MDP(abc.ABC):
         return self.start.shape[-1]
 
     @property
-    @abc.abstractmethod
     def num_actions(self) -> int:
         """A."""
+        return self.rewards.shape[-2]
 
     @property
-    @abc.abstractmethod
     def row_length(self) -> int:
         """The most terms that one expectation adds up."""
+        return self.num_states
 
-    @abc.abstractmethod
-    def expect(self, value: Array) -> Array:
-        """`E[value(s')]` for every action: `[S] -> [A, S]`, linear in `value`."""
-
-    @abc.abstractmethod
     def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
-        """`E[through(value(s') - value(s))]`: `[S] -> [A, S]`.
+        """`E[through(value(s') - value(s))]`, or for a size such as `abs`, at least that: `[A, S]`.
 
-        Subtracting first makes the rounding follow the differences between values, not their size.
+        A model that subtracts first makes the rounding follow the differences between values.
         """
+        return self.expect(through(value)) + (1 - self.ending) * through(-value)[None]
 
-    @abc.abstractmethod
     def successors_of(self, state: Array) -> tuple[Array, Array]:
         """One state's next states and their probabilities, both `[A, K]`."""
+        rows = jax.jacrev(lambda v: self.expect(v)[:, state])(jnp.zeros_like(self.start))
+        return lax.broadcasted_iota(jnp.int32, rows.shape, 1), rows
 
-    @abc.abstractmethod
     def largest(self, value: Array) -> Array:
         """The largest value among each action's successors, `-inf` if none: `[S] -> [A, S]`."""
 
-    # What follows is derived. A model overrides a method only to be faster.
+        def of_state(state: Array) -> Array:
+            successors, chances = self.successors_of(state)
+            return jnp.where(chances > 0, value[successors], -jnp.inf).max(1)
+
+        return lax.map(of_state, jnp.arange(self.num_states, dtype=jnp.int32)).T
 
     @property
     def dtype(self) -> np.dtype:
@@ -143,11 +181,11 @@ class MDP(abc.ABC):
         """The Bellman backup, `max_a q`: `[S] -> [S]`."""
         return top(self.q(value, gamma))
 
-    def backups(self, value: Array, gamma: Array, count: Array) -> Array:
+    def backups(self, value: Array, gamma: Array, count: Array | int) -> Array:
         """`count` backups in a row."""
-        return lax.fori_loop(0, count, lambda _, v: self.backup(v, gamma), value)
+        return sweeps(type(self).backup, self, value, gamma, count)
 
-    def relax(self, value: Array, gamma: Array, count: Array) -> Array:
+    def relax(self, value: Array, gamma: Array, count: Array | int) -> Array:
         """`count >= 1` passes of backups, in whichever order gets nearest to V*."""
         return self.backups(value, gamma, count)
 
@@ -198,6 +236,31 @@ class MDP(abc.ABC):
 
 
 @model
+class View(MDP):
+    """A model that is made from another, on the same states."""
+
+    mdp: MDP
+
+    if not TYPE_CHECKING:
+        start = default(lambda self: self.mdp.start)
+        terminal = default(lambda self: self.mdp.terminal)
+        reward_error = default(lambda self: self.mdp.reward_error)
+        valid = default(lambda self: self.mdp.valid)
+
+    @property
+    def row_length(self) -> int:
+        return self.mdp.row_length
+
+    @property
+    def relative_error(self) -> Array | float:
+        return self.mdp.relative_error
+
+    @property
+    def work(self) -> int:
+        return self.mdp.work
+
+
+@model
 class Table(MDP):
     """The fields shared by models that store their expected rewards."""
 
@@ -208,10 +271,6 @@ class Table(MDP):
     valid: Array
     done: Array | None
     """`[A, S]`, the chance of a transition marked done, if the model has any."""
-
-    @property
-    def num_actions(self) -> int:
-        return self.rewards.shape[-2]
 
     @property
     def ending(self) -> Array:

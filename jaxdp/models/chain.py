@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdp.core.reductions import pick, roundoff, top, total
-from jaxdp.models.base import MDP, model
+from jaxdp.models.base import MDP, View, model
 from jaxdp.models.rows import mean_reward
 
 
@@ -17,10 +17,9 @@ def follow(mdp: MDP, policy: Array) -> MDP:
 
 
 @model
-class Chain(MDP):
+class Chain(View):
     """Follows a policy by computing every action and keeping the policy's share."""
 
-    mdp: MDP
     policy: Array
 
     def _mix(self, table: Array) -> Array:
@@ -31,18 +30,6 @@ class Chain(MDP):
     def _mean_reward(self) -> tuple[Array, Array]:
         rewards = jnp.where(self.mdp.available, self.mdp.rewards, 0)
         return mean_reward(self._mix(rewards), self._mix(abs(rewards)), self.row_length)
-
-    @property
-    def start(self) -> Array:
-        return self.mdp.start
-
-    @property
-    def terminal(self) -> Array:
-        return self.mdp.terminal
-
-    @property
-    def valid(self) -> Array:
-        return self.mdp.valid
 
     @property
     def num_actions(self) -> int:
@@ -58,16 +45,14 @@ class Chain(MDP):
         return self.mdp.relative_error + 2 * mixing * roundoff(self.start)
 
     @property
-    def work(self) -> int:
-        return self.mdp.work
-
-    @property
     def rewards(self) -> Array:
         return self._mix(self.mdp.rewards) if self.policy.ndim == 1 else self._mean_reward()[0]
 
     @property
     def reward_error(self) -> Array:
-        return self.mdp.reward_error + (0 if self.policy.ndim == 1 else self._mean_reward()[1])
+        error = self.mdp.reward_error
+        error = self._mix(error) if jnp.ndim(error) else error
+        return error + (0 if self.policy.ndim == 1 else self._mean_reward()[1])
 
     @property
     def ending(self) -> Array:

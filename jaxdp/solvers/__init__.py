@@ -1,6 +1,5 @@
-"""The algorithms, one a file.
+"""The public solvers, and the engine that runs an algorithm for them.
 
-A fixed-point solver is a `loop.Method`. `driver` checks its arguments and picks the Bellman
-operator, `loop` runs it, `finish` turns its last state into a `Solution`, and `implicit`
-differentiates that.
+`driver` checks a call and lists its stages. Those of every run are in `running`, those that sharpen
+its result in `finishing`, and those of gamma 1 in `undiscounted`. `implicit` differentiates it.
 """

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdp.algorithms.base import MOST_ITERATIONS
+from jaxdp.bellman.rules import LogSumExp, Maximum, Rule
 from jaxdp.core.checks import (
     Checks,
     Input,
@@ -22,7 +24,6 @@ from jaxdp.core.checks import (
 )
 from jaxdp.core.solution import ConvergenceWarning, Solution, Status
 from jaxdp.models.base import MDP
-from jaxdp.solvers.loop import Stop
 
 
 def check_model(mdp: Any) -> Checks:
@@ -62,9 +63,9 @@ def check_limit(checks: Checks, name: str, count: Input, least: int) -> Input:
     """A whole number of iterations, which may be traced."""
     if not is_traced(count):
         number = count.item() if getattr(count, "shape", None) == () else count
-        return np.int32(min(check_count(name, number, least), 2**30))
+        return np.int32(min(check_count(name, number, least), MOST_ITERATIONS))
     whole = checks.scalar(name, count, count.dtype, lambda n: (n >= least) & (n % 1 == 0), "whole")
-    return jnp.minimum(whole, 2**30).astype(jnp.int32)
+    return jnp.minimum(whole, MOST_ITERATIONS).astype(jnp.int32)
 
 
 def _check_tol(checks: Checks, tol: Input, dtype: np.dtype) -> Input:
@@ -76,13 +77,20 @@ def _check_tol(checks: Checks, tol: Input, dtype: np.dtype) -> Input:
     return np.nextafter(rounded, dtype.type(0)) if rounded > given else rounded
 
 
-def check_stop(checks: Checks, tol: Input, max_iterations: Input, dtype: np.dtype) -> Stop:
+def check_stop(checks: Checks, tol: Input, max_iterations: Input, dtype: np.dtype) -> tuple[Input, Input]:
     """The caller's tolerance and iteration limit, each of which may be None."""
     if tol is not None:
         tol = _check_tol(checks, tol, dtype)
     if max_iterations is not None:
         max_iterations = check_limit(checks, "max_iterations", max_iterations, least=0)
-    return Stop(tol, max_iterations)
+    return tol, max_iterations
+
+
+def check_rule(checks: Checks, temperature: Input, dtype: np.dtype) -> Rule:
+    """The maximum, or its smooth form if there is a temperature."""
+    if temperature is None:
+        return Maximum()
+    return LogSumExp(checks.positive("temperature", temperature, dtype))
 
 
 def check_policy(checks: Checks, name: str, policy: Input, mdp: MDP) -> Input:
@@ -177,9 +185,14 @@ def report(solution: Solution, mdp: MDP, *, limited: bool = False) -> Solution:
             "or average_reward"
         )
     if status != Status.CONVERGED and not (limited and status == Status.MAX_ITERATIONS):
-        text = f"{status.name} with error_bound {float(solution.error_bound):.3g}. {status.message}"
-        warnings.warn(text, ConvergenceWarning, stacklevel=_caller_level())
+        remedy = status.remedy(mdp.dtype)
+        warn(f"{status.name} with error_bound {float(solution.error_bound):.3g}. {remedy}")
     return solution
+
+
+def warn(text: str) -> None:
+    """Tell the caller that a concrete call could not give its answer."""
+    warnings.warn(text, ConvergenceWarning, stacklevel=_caller_level())
 
 
 def _caller_level() -> int:

@@ -1,40 +1,43 @@
-"""What every fixed-point solver does around its method."""
+"""What every fixed-point solver does around its algorithm: check the call, and run its stages."""
 
 import dataclasses
 import functools
-from typing import NamedTuple, TypedDict, Unpack
+from typing import Any, NamedTuple, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
-from jaxdp.bellman.episodes.analysis import analyse, free_actions, is_near_one
-from jaxdp.bellman.episodes.cycles import may_gain_forever
-from jaxdp.bellman.episodes.operator import EpisodicBellman
-from jaxdp.bellman.operator import Bellman, Start
-from jaxdp.bellman.soft import operator_for
-from jaxdp.core.checks import Checks, Input, check_count, is_traced
-from jaxdp.core.lanes import select, when
-from jaxdp.core.solution import Solution, Status
+from jaxdp.algorithms.base import Algorithm, Start
+from jaxdp.certificate.statewise import SHORT_HORIZON
+from jaxdp.core import stages
+from jaxdp.core.checks import Checks, Input, check_count, check_memory, is_traced, on_device
+from jaxdp.core.discount import Discount
+from jaxdp.core.solution import History, Solution, unused
+from jaxdp.core.stages import Stages
+from jaxdp.episodes.analysis import is_near_one
 from jaxdp.models.base import MDP
-from jaxdp.models.chain import follow
-from jaxdp.solvers import arguments, implicit
-from jaxdp.solvers.finish import fail, finish
-from jaxdp.solvers.loop import Method, Stop, iterate, unused
+from jaxdp.solvers import arguments, finishing, implicit, running, undiscounted
+from jaxdp.solvers.problem import Problem
+
+_SUCCESSOR, _SHARPEN, _CERTIFY, _ENCLOSE, _SETTLE = (1 << bit for bit in range(5))
+_EPISODES = stages.ALL
+"""Gamma 1 needs most of the other stages too, so they are all compiled with it."""
 
 
 class Options(TypedDict, total=False):
     """The keyword arguments that the fixed-point solvers share.
 
     Attributes:
-        tol: the most that `max|value - V*|` may be. By default float64 aims at
-            `1e-6 * min(1, max|reward|, max|value|)`, and float32 at its rounding floor.
+        tol: the most that `max|value - V*|` may be. By default each state's value and policy are
+            right to a millionth of that state's own scale, or a thousandth in float32.
         max_iterations: by default enough for any gamma that is not very near 1.
         init: values `[S]` to start from, or an earlier `Solution`.
         history: how many iterations to record in `Solution.history`.
         temperature: the weight of the policy's entropy. The policy is then `[S, A]`.
-        max_gamma: a promise that a traced gamma is at most this. If that is well below 1, the code
-            for gamma 1 is not compiled. A lane that breaks the promise is `INVALID_INPUT`.
+        max_gamma: a promise that a traced gamma is at most this, which shortens compiling under
+            `jit`. A lane that breaks the promise is `INVALID_INPUT`.
     """
 
     tol: Input
@@ -45,36 +48,62 @@ class Options(TypedDict, total=False):
     max_gamma: float
 
 
-class _Problem(NamedTuple):
-    """The traced arguments of a call."""
+class Plan(NamedTuple):
+    """What is known of a call while tracing, which rules some stages out."""
 
-    mdp: MDP
-    policy: Array | None
-    """The policy to evaluate, or None to optimise."""
-    gamma: Array
-    temperature: Array | None
-    start: Start
-    stop: Stop
-    valid: Array
-
-    @property
-    def subject(self) -> MDP:
-        """The model to solve. Evaluating a policy is solving a model with one action."""
-        return self.mdp if self.policy is None else follow(self.mdp, self.policy)
-
-
-class _Shape(NamedTuple):
-    """What is known of a call while tracing, and decides which code is compiled."""
-
-    discounted: bool
-    episodic: bool
+    may_be_near_one: bool
+    may_be_long: bool
     may_gain: bool
-    may_cycle: bool
     rows: int
+    like: Any
+    """The flattened shapes of the solution."""
+
+    def __call__(self, todo: Stages, algorithm: Any, problem: Problem, start: Start) -> Solution:
+        """The stages of one call, in order."""
+        near_one = self.may_be_near_one and (problem.near_one is None or problem.near_one)
+        if is_episodic := todo.include(_EPISODES, near_one):
+            problem, start = self._transformed(todo, algorithm, problem, start)
+        progress = running.run(algorithm, problem, start, self.rows, todo.platform)
+
+        def then(stage: int, flag: Any, function: Any, *arguments: Any, **static: Any) -> Any:
+            compute = functools.partial(function, *arguments, problem, progress, **static)
+            return todo.when(stage, flag, compute, progress)
+
+        if algorithm.successor(0.0) is not None:
+            flag = progress.pending.successor
+            progress = then(_SUCCESSOR, flag, running.succeed, algorithm, platform=todo.platform)
+        # Float32 nearly always ends at its rounding floor.
+        sharpen = stages.NONE if problem.mdp.dtype == np.float32 else _SHARPEN
+        progress = then(sharpen, progress.pending.sharpening, finishing.sharpen)
+        if todo.wanted.policy and problem.policy is None and progress.solution.policy.ndim == 1:
+            progress = then(_SETTLE, progress.pending.settling, finishing.settle)
+        if is_episodic:
+            progress = then(_EPISODES, near_one, undiscounted.choose)
+        encloses = todo.include(_ENCLOSE | _CERTIFY, self.may_be_long and progress.pending.enclosing)
+        flag = progress.pending.tightening
+        solution = then(_CERTIFY, flag, finishing.certify, may_enclose=encloses).solution
+        return undiscounted.restore(problem, solution) if is_episodic else solution
+
+    def _transformed(
+        self, todo: Stages, algorithm: Algorithm, problem: Problem, given: Start
+    ) -> tuple[Problem, Start]:
+        when = functools.partial(todo.when, _EPISODES)
+        plain, may_gain = undiscounted.survey(problem)
+        may_gain = self.may_gain and may_gain
+        cycles = when(may_gain, lambda: undiscounted.classify(problem, plain, may_gain), plain)
+        finite = undiscounted.analyse(problem, cycles)
+        episodes = when(may_gain, lambda: undiscounted.stop_gains(problem, cycles, finite), finite)
+        problem = problem._replace(episodes=episodes)
+        start, is_unsound = undiscounted.first_start(algorithm, problem, given)
+        is_warm = given.value is not None
+        if algorithm.needs_policy and not is_warm and given.policy is None:
+            return problem, start  # Its first policy surely ends.
+        repaired = functools.partial(undiscounted.usable_start, problem, start, is_warm, is_unsound)
+        return problem, when(is_unsound, repaired, start)
 
 
 def run(
-    method: Method,
+    algorithm: Algorithm,
     mdp: MDP,
     gamma: Input,
     checks: Checks,
@@ -83,51 +112,76 @@ def run(
     init_policy: Array | None = None,
     **options: Unpack[Options],
 ) -> Solution:
-    """Check the shared arguments, run the method in one compiled call, and report a failure."""
+    """Check the shared arguments, run the algorithm, and report a failure."""
     if unknown := options.keys() - Options.__annotations__.keys():
         known = ", ".join(Options.__annotations__)
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}; the options are {known}")
-    dtype = mdp.dtype
-    gamma = checks.fraction("gamma", gamma, dtype)
-    ceiling = checks.fraction("max_gamma", float(options.get("max_gamma", 1.0)), dtype)
-    checks.require(gamma <= ceiling, lambda: f"gamma is {gamma}, above max_gamma, {ceiling}")
-    temperature = options.get("temperature")
-    if temperature is not None:
-        temperature = checks.positive("temperature", temperature, dtype)
-        checks.require(
-            gamma < 1, lambda: "a temperature needs gamma below 1, except in backward_induction"
-        )
-    stop = arguments.check_stop(checks, options.get("tol"), options.get("max_iterations"), dtype)
+    dtype, is_soft = mdp.dtype, options.get("temperature") is not None
+    discount = Discount.of(checks, gamma, dtype)
+    highest = _highest(checks, discount, options.get("max_gamma"))
+    rule = arguments.check_rule(checks, options.get("temperature"), dtype)
+    if is_soft:
+        text = "a temperature needs gamma below 1, except in backward_induction"
+        checks.require(discount.complement > 0, lambda: text)
+    limits = arguments.check_stop(checks, options.get("tol"), options.get("max_iterations"), dtype)
     start = Start(arguments.check_init(checks, options.get("init"), mdp), init_policy)
+    rows = check_count("history", options.get("history") or 0, least=0)
+    policy_shape = (mdp.num_states, mdp.num_actions) if is_soft else (mdp.num_states,)
+    row_size = mdp.num_states + int(np.prod(policy_shape))
+    if rows:
+        check_memory(f"a history of {rows:,} iterations", 2 * rows * row_size * dtype.itemsize)
 
-    highest = ceiling if is_traced(gamma) else gamma
-    episodic = temperature is None and bool(is_near_one(highest) | _may_retry(highest, stop))
-    shape = _Shape(
-        discounted=is_traced(gamma) or not (episodic and is_near_one(gamma)),
-        episodic=episodic,
-        may_gain=episodic and mdp.may_gain(),
-        may_cycle=episodic and may_gain_forever(mdp),
-        rows=check_count("history", options.get("history") or 0, least=0),
-    )
-    problem = _Problem(mdp, policy, gamma, temperature, start, stop, checks.valid)
-    solution = _solve(method, problem, shape)
-    return arguments.report(solution, mdp, limited=stop.max_iterations is not None)
-
-
-def _may_retry(gamma: Input, stop: Stop) -> Input:
-    """Whether float32 may need the length of the episodes, where `1 / (1 - gamma)` is too loose."""
-    return gamma.dtype == jnp.float32 and stop.tol is None and gamma > 0.991
+    episodic = not is_soft and bool(is_near_one(highest))
+    near_one = is_near_one(discount) if episodic and is_traced(discount) else None
+    long = bool(highest.complement * SHORT_HORIZON < 1)
+    plan = Plan(episodic, long, episodic and mdp.may_gain(), rows, _like(policy_shape, dtype, rows))
+    problem = Problem(mdp.for_solvers(), policy, discount, rule, *limits, checks.valid, near_one)
+    solver = _differentiable if is_traced(problem, start) else _solve
+    solution = solver(plan, algorithm, problem, start)
+    if policy is not None:
+        solution = _showing(solution, on_device(policy.T))
+    return arguments.report(solution, mdp, limited=problem.max_iterations is not None)
 
 
-@functools.partial(jax.jit, static_argnames="shape")
-def _solve(method: Method, problem: _Problem, shape: _Shape) -> Solution:
-    valid = problem.valid & problem.mdp.valid
-    problem = problem._replace(gamma=jnp.where(valid, problem.gamma, 0), valid=valid)
-    solution = _forward(*lax.stop_gradient((method, problem)), shape)
-    solution = implicit.attach(
-        solution, problem.subject, problem.gamma, problem.temperature, episodic=shape.episodic
-    )
-    return solution if problem.policy is None else _showing(solution, problem.policy.T)
+def _highest(checks: Checks, discount: Discount, max_gamma: float | None) -> Discount:
+    """The highest that gamma can be, as far as is known while tracing."""
+    gamma = discount.gamma
+    highest = Discount.none(gamma.dtype)
+    if max_gamma is not None:
+        checks.fraction("max_gamma", float(max_gamma), None)
+        highest = Discount.of(checks, float(max_gamma), gamma.dtype)
+        checks.require(
+            gamma <= highest.gamma, lambda: f"gamma is {gamma}, above max_gamma, {max_gamma}"
+        )
+    return highest if is_traced(gamma) else discount
+
+
+@functools.lru_cache(maxsize=64)
+def _like(policy_shape: tuple[int, ...], dtype: np.dtype, rows: int) -> Any:
+    real, whole = jax.ShapeDtypeStruct((), dtype), jax.ShapeDtypeStruct((), np.int32)
+    value = real.update(shape=policy_shape[:1])
+    policy = (whole if len(policy_shape) == 1 else real).update(shape=policy_shape)
+    history = History(*(x.update(shape=(rows, *x.shape)) for x in (real, value, policy)))
+    flag = whole.update(dtype=bool)
+    fields: Any = value, policy, whole, flag, real, real, whole, whole, history if rows else None
+    leaves, structure = jax.tree.flatten(Solution(*fields))
+    return structure, tuple(leaves)
+
+
+def _solve(plan: Plan, algorithm: Algorithm, problem: Problem, start: Start) -> Solution:
+    vector_bytes = problem.mdp.num_states * problem.mdp.dtype.itemsize
+    like = jax.tree.unflatten(*plan.like)
+    return stages.call(plan, (algorithm, problem, start), like, vector_bytes)
+
+
+_differentiable = jax.custom_jvp(_solve, nondiff_argnums=(0,))
+
+
+@functools.partial(_differentiable.defjvp, symbolic_zeros=True)
+def _derivative(plan: Plan, primals: Any, tangents: Any) -> tuple[Solution, Solution]:
+    solution = _differentiable(plan, *primals)
+    moved = implicit.tangents(solution, primals[1], tangents[1], tangents[2], plan.may_be_near_one)
+    return solution, moved
 
 
 def _showing(solution: Solution, policy: Array) -> Solution:
@@ -138,57 +192,3 @@ def _showing(solution: Solution, policy: Array) -> Solution:
         rows = jnp.where(filled, policy[None], unused(policy)[None])
         history = dataclasses.replace(history, policy=rows)
     return dataclasses.replace(solution, policy=policy, history=history)
-
-
-def _forward(method: Method, problem: _Problem, shape: _Shape) -> Solution:
-    if problem.start.value is not None:
-        guess = problem.start.value.astype(problem.mdp.dtype)
-        guess = jnp.where(jnp.isfinite(guess), guess, 0)
-        problem = problem._replace(start=problem.start._replace(value=guess))
-    if not shape.episodic:
-        solution = _discounted(method, problem, shape, problem.valid)
-    elif not shape.discounted:
-        solution = _episodic(method, problem, shape, problem.valid)
-    else:
-        near_one = is_near_one(problem.gamma)
-        solution = _discounted(method, problem, shape, problem.valid & ~near_one)
-        needed = near_one
-        if problem.gamma.dtype == jnp.float32:
-            fell_short = solution.status == Status.PRECISION_LIMIT
-            needed |= fell_short & _may_retry(problem.gamma, problem.stop)
-        solution = when(needed, lambda: _episodic(method, problem, shape, needed), solution)
-    return fail(solution, ~problem.valid, Status.INVALID_INPUT)
-
-
-def _run(method: Method, bellman: Bellman, problem: _Problem, shape: _Shape) -> Solution:
-    bounds = bellman.bounds()
-    last, history = iterate(method, bellman, bounds, problem.start, problem.stop, shape.rows)
-    return finish(bellman, bounds, last, problem.stop, history)
-
-
-def _discounted(method: Method, problem: _Problem, shape: _Shape, active: Array) -> Solution:
-    bellman = operator_for(problem.subject, problem.gamma, problem.temperature, active)
-    return _run(method, bellman, problem, shape)
-
-
-def _episodic(method: Method, problem: _Problem, shape: _Shape, active: Array) -> Solution:
-    mdp, gamma = problem.subject, problem.gamma
-    rules, cycles, has_end = analyse(
-        mdp, gamma, active, may_gain=shape.may_gain, may_cycle=shape.may_cycle
-    )
-    if problem.policy is not None:  # A policy that never ends is no fault of a model that can.
-        has_end = problem.mdp.has_end | rules.sticky | free_actions(problem.mdp, active).any()
-    endless = (gamma == 1) & ~has_end
-    bellman = EpisodicBellman(mdp, gamma, active & ~endless & ~cycles.gaining, rules)
-    solution = _run(method, bellman, problem, shape)
-
-    # The certificate covers only the states that can end. The others are -inf if no cycle cancels.
-    unproven = cycles.cancelling & (rules.doomed.any() | ~solution.converged)
-    doubtful = dataclasses.replace(
-        solution,
-        status=jnp.int32(Status.CANCELLING_CYCLE),
-        converged=jnp.bool_(False),
-        error_bound=jnp.full_like(solution.error_bound, jnp.inf),
-    )
-    solution = fail(select(unproven, doubtful, solution), cycles.gaining, Status.UNBOUNDED)
-    return fail(solution, endless, Status.INVALID_INPUT)

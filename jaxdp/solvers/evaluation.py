@@ -7,11 +7,11 @@ from jaxdp.core.solution import Solution
 from jaxdp.models.base import MDP
 from jaxdp.solvers import driver
 from jaxdp.solvers.arguments import check_model, check_policy
-from jaxdp.solvers.loop import Method
-from jaxdp.solvers.policy_iteration import PolicyIteration
-from jaxdp.solvers.value_iteration import GaussSeidel, Jacobi
+from jaxdp.algorithms.base import Algorithm
+from jaxdp.algorithms.policy_iteration import PolicyIteration
+from jaxdp.algorithms.value_iteration import GaussSeidel, Jacobi
 
-_METHODS: dict[str, type[Method]] = {
+_METHODS: dict[str, type[Algorithm]] = {
     "linear": PolicyIteration,
     "jacobi": Jacobi,
     "gauss_seidel": GaussSeidel,

@@ -5,13 +5,14 @@ by
 
     dv = (I - gamma P)^-1 d(r + gamma P v).
 
-That is one more linear solve, however many iterations found v. The rule calls itself for the value
-on the right, which makes higher derivatives right as well.
+That is one more linear solve, however many iterations found v. It is written in terms of the
+solver's own result, which makes higher derivatives right as well. It does not hold for an iterate
+that has not converged, so the derivative of that is NaN.
 """
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,86 +20,94 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxdp import linear
-from jaxdp.bellman.episodes import graph
-from jaxdp.bellman.soft import operator_for
+from jaxdp.bellman.equation import Bellman
 from jaxdp.core.lanes import when
 from jaxdp.core.solution import Solution
+from jaxdp.episodes import graph
 from jaxdp.linear import System
-from jaxdp.models.base import MDP
+from jaxdp.solvers.problem import Problem
 
 
-class _Inputs(NamedTuple):
-    mdp: MDP
-    gamma: Array
-    temperature: Array | None
+def tangents(solution: Solution, problem: Problem, moved: Any, others: Any, ends: bool) -> Solution:
+    """How a solution moves with its problem. With `ends`, gamma may be 1."""
+
+    def moving(tree: Any) -> dict[int, Array]:
+        leaves = enumerate(jax.tree.leaves(tree))
+        real = ((i, t) for i, t in leaves if not isinstance(t, SymbolicZero))
+        return {i: t for i, t in real if t.dtype != jax.dtypes.float0}
+
+    found = _tangents(solution, problem, moving(moved), moving(others), ends)
+    still = jax.tree.map(lambda x: SymbolicZero(jax.typeof(x).to_tangent_aval()), solution)
+    history = found.pop("history", None)
+    history = history and dataclasses.replace(still.history, **history)
+    return dataclasses.replace(still, **found, history=history)
 
 
-def attach(
-    solution: Solution, mdp: MDP, gamma: Array, temperature: Array | None, *, episodic: bool
-) -> Solution:
-    """The same solution, with the derivatives of its value and of a soft policy."""
-    inputs = _Inputs(mdp, gamma, temperature)
-    trusted = solution.error_bound < jnp.inf
-    value = _fixed_point(episodic, inputs, solution.value, solution.policy, trusted)
-    if temperature is None:
-        return dataclasses.replace(solution, value=value)
-    bellman = operator_for(*inputs)
-    policy = bellman.greedy(bellman.q(value)).T
-    return dataclasses.replace(solution, value=value, policy=policy + 0 * value[:, None])
+@functools.partial(jax.jit, static_argnames="ends")
+def _tangents(
+    solution: Solution, problem: Problem, moved: dict[int, Array], others: Any, ends: bool
+) -> dict[str, Any]:
+    leaves, structure = jax.tree.flatten(problem)
+    point = {i: leaves[i] for i in moved}
 
+    def equation(changed: dict[int, Array]) -> Bellman:
+        now = jax.tree.unflatten(structure, [changed.get(i, x) for i, x in enumerate(leaves)])
+        return Bellman(now.subject, now.discount, now.rule, solution.converged)
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _fixed_point(
-    episodic: bool, inputs: _Inputs, value: Array, policy: Array, trusted: Array
-) -> Array:
-    return value
-
-
-@functools.partial(_fixed_point.defjvp, symbolic_zeros=True)
-def _fixed_point_jvp(episodic: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    inputs, _, policy, trusted = primals
-    answer = _fixed_point(episodic, *primals)
-    value = jnp.where(jnp.isfinite(answer), answer, 0)
-    bellman = operator_for(*inputs)
-    if bellman.is_soft:  # The policy is optimal, so its own movement has no first-order effect.
-        policy = bellman.greedy(bellman.q(value))
-    system = bellman.system(policy)
-    pinned = inputs.mdp.terminal | (answer == -jnp.inf)
-    if episodic:
-        pinned |= resting(system, trusted)
-
-    leaves, structure = jax.tree.flatten(inputs)
-    moved = {i: t for i, t in enumerate(jax.tree.leaves(tangents[0])) if _moves(t)}
+    # A soft policy is optimal, so its own movement has no first-order effect on the value.
+    value, policy = jnp.where(jnp.isfinite(solution.value), solution.value, 0), solution.policy.T
+    system = equation(point).system(policy)
+    fixed = problem.mdp.terminal | jnp.isinf(solution.value)
+    if ends:
+        fixed |= resting(system, solution.converged)
 
     def residual(changed: dict[int, Array]) -> Array:
-        current = [changed.get(i, leaf) for i, leaf in enumerate(leaves)]
-        inputs = jax.tree.unflatten(structure, current)
-        return jnp.where(pinned, 0, operator_for(*inputs).system(policy).residual(value))
+        return jnp.where(fixed, 0, equation(changed).system(policy).residual(value))
 
-    _, push = jax.jvp(residual, ({i: leaves[i] for i in moved},), (moved,))
-    stopped = system._replace(discount=jnp.where(pinned, 0, system.discount))
-    return answer, jnp.where(pinned, 0, solve_linear(stopped, push, trusted))
+    push = jax.jvp(residual, (point,), (moved,))[1]
+    slope = solve_linear(system.stopped(fixed), push, solution.converged)
+    anything = sum(t.sum().astype(value.dtype) for t in jax.tree.leaves((moved, others)))
+    slope = jnp.where(fixed, 0, slope + _nan_where(~solution.converged, anything, value))
+    found: dict[str, Any] = {"value": slope}
+
+    def greedy(changed: dict[int, Array], value: Array) -> Array:
+        bellman = equation(changed)
+        return bellman.greedy(bellman.q(value)).T
+
+    if policy.ndim == 2:
+        found["policy"] = jax.jvp(greedy, (point, value), (moved, slope))[1]
+    if solution.history is not None:
+        rows = {k: x for k, x in vars(solution.history).items() if x.dtype == value.dtype}
+        found["history"] = {k: _nan_where(jnp.bool_(True), anything, x) for k, x in rows.items()}
+    return found
 
 
-def _moves(tangent: Any) -> bool:
-    return not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
+def _nan_where(flag: Array, tangent: Array | int, like: Array) -> Array:
+    """A tangent that is NaN where `flag` holds, and 0 elsewhere. Unused, it spoils no gradient."""
+
+    def forward(_: Any, x: Array) -> Array:
+        return jnp.where(flag, jnp.nan, jnp.zeros_like(x))
+
+    def backward(_: Any, x: Array) -> Array:
+        return jnp.where(flag & (x != 0), jnp.nan, jnp.zeros_like(x))
+
+    spread = jnp.broadcast_to(tangent, like.shape).astype(like.dtype)
+    return lax.custom_linear_solve(lambda x: x, spread, forward, backward)
 
 
 def resting(system: System, active: Array) -> Array:
     """`[S]`, the states in which the chain stays forever at gamma 1. They count as terminal."""
-    chain, flag = lax.stop_gradient(system.chain), active & (system.discount == 1)
+    chain, flag = lax.stop_gradient(system.chain), active & (system.discount.complement == 0)
     return when(flag, lambda: graph.recurrent(chain, flag), jnp.zeros(chain.num_states, bool))
 
 
 def solve_linear(system: System, b: Array, active: Array, *, transpose: bool = False) -> Array:
-    """`(I - discount P)^-1 b`, or with P transposed. Differentiable, and NaN if the solve fails."""
+    """`(I - gamma P)^-1 b`, or with P transposed. Differentiable, and NaN if the solve fails."""
     frozen = lax.stop_gradient(system)
 
     def solver(transposed: bool) -> Any:
         def solve(_: Any, b: Array) -> Array:
-            enough = 1e-11 * jnp.abs(b).max()
-            system = frozen._replace(rewards=b)
-            solved = linear.solve(system, active=active, enough=enough, transpose=transposed)
+            solved = linear.solve(frozen._replace(rewards=b), active=active, transpose=transposed)
             return jnp.where((b == 0).all(), 0, jnp.where(solved.ok & active, solved.x, jnp.nan))
 
         return solve

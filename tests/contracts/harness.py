@@ -11,7 +11,7 @@ import jaxdp
 from jaxdp import Status
 from jaxdp.core.checks import Checks
 from jaxdp.solvers import driver
-from jaxdp.solvers.automatic import Adaptive
+from jaxdp.algorithms.adaptive import Adaptive
 from tests import exact
 
 S, A, K = 4, 3, 3

@@ -109,7 +109,7 @@ def test_a_state_that_must_pay_forever_and_one_that_risks_it(name):
 def test_reward_that_can_be_gained_forever(name, gain):
     solution = run(name, small([(gain, {1: 1}), (1e6, {END: 1})], [(0, {0: 1})]), 1)
     assert solution.status == Status.UNBOUNDED
-    assert np.isnan(solution.value).all()
+    assert (solution.value == math.inf).all()
     assert solution.error_bound == math.inf
 
 

@@ -10,9 +10,9 @@ import pytest
 
 import jaxdp
 from jaxdp import Status, reference
-from jaxdp.solvers.automatic import Adaptive
-from jaxdp.solvers.policy_iteration import PolicyIteration
-from jaxdp.solvers.value_iteration import GaussSeidel, Jacobi
+from jaxdp.algorithms.adaptive import Adaptive
+from jaxdp.algorithms.policy_iteration import PolicyIteration
+from jaxdp.algorithms.value_iteration import GaussSeidel, Jacobi
 
 GRID = jaxdp.envs.gridworld(4, 4, slip=0.1)
 ARRAYS = reference.gridworld(4, 4, 0.1)

@@ -11,6 +11,11 @@ from jaxdp.core.lanes import repeat
 from jaxdp.core.reductions import first_best, peak, top
 from jaxdp.models.base import MDP
 
+_LIKELY = 4
+"""One round of `attract` takes the steps that are within this factor of the likeliest."""
+_SAME_CHANCE = 2**-10
+"""Chances that differ by less than this share are tied, however they were rounded."""
+
 
 def _until_unchanged(step: Callable[[Array], Array], start: Array, active: Array) -> Array:
     def advance(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -25,16 +30,11 @@ def leads_to(mdp: MDP, states: Array) -> Array:
     return mdp.expect(states.astype(mdp.dtype)) > 0
 
 
-def endless(mdp: MDP) -> Array:
-    """The available actions that never end the episode at once."""
-    return mdp.available & (mdp.ending == 0)
-
-
-def closed(mdp: MDP, actions: Array, active: Array, havens: Array | bool = False) -> Array:
-    """The most of these actions that never lead to a state with none left, `havens` aside."""
+def closed(mdp: MDP, actions: Array, active: Array, targets: Array | bool = False) -> Array:
+    """The most of these actions that never lead to a state with none left, `targets` aside."""
 
     def prune(kept: Array) -> Array:
-        return kept & ~leads_to(mdp, ~(top(kept) | havens))
+        return kept & ~leads_to(mdp, ~(top(kept) | targets))
 
     return _until_unchanged(prune, actions, active)
 
@@ -46,39 +46,39 @@ class Reach(NamedTuple):
     action: Array
 
 
-def attract(mdp: MDP, actions: Array, goal: Array, havens: Array, active: Array) -> Reach:
-    """Search backwards from `havens`, and from the actions that meet a goal with chance `goal`.
+def attract(mdp: MDP, weights: Array, goal: Array, targets: Array | bool, active: Array) -> Reach:
+    """Search backwards from `targets`, and from the actions that meet a goal with chance `goal`.
 
-    Likely steps are taken first. A path made of unlikely ones would end too, but only after a time
-    that is exponential in its length.
+    Steps are taken in the order of their chance times the action's weight. A path made of unlikely
+    ones would end too, but only after a time that is exponential in its length.
     """
 
     def grow(_: Array, state: tuple[Reach, Array]) -> tuple[Reach, Array]:
         reached, action = state[0]
         chances = goal + mdp.expect(reached.astype(mdp.dtype))
-        chances = jnp.where(actions & ~reached[None], chances, 0)
+        chances = jnp.where(reached[None], 0, weights * chances)
         chance = top(chances)
         likeliest = peak(chance)
-        new = (chance > 0) & (chance >= likeliest / 4)
-        action = jnp.where(new, first_best(chances, chance / 1024), action)
+        new = (chance > 0) & (chance >= likeliest / _LIKELY)
+        action = jnp.where(new, first_best(chances, chance * _SAME_CHANCE), action)
         return Reach(reached | new, action), likeliest > 0
 
-    start = Reach(havens, jnp.zeros(havens.shape, jnp.int32))
+    start = Reach(jnp.broadcast_to(targets, mdp.num_states), jnp.zeros(mdp.num_states, jnp.int32))
     return repeat(lambda _, state: state[1], grow, (start, active))[0]
 
 
 def almost_surely(
-    mdp: MDP, actions: Array, goal: Array, havens: Array, active: Array
+    mdp: MDP, actions: Array, goal: Array, targets: Array, active: Array
 ) -> tuple[Array, Reach]:
     """Where a goal can be met with probability 1, and the actions that keep that possible."""
 
     def narrow(_: Array, state: tuple[Array, Reach, Array]) -> tuple[Array, Reach, Array]:
         kept, reach, live = state
-        kept = closed(mdp, kept & reach.states[None], live, havens)
-        reach = attract(mdp, kept, goal, havens, live)
+        kept = closed(mdp, kept & reach.states[None], live, targets)
+        reach = attract(mdp, kept, goal, targets, live)
         return kept, reach, (top(kept) & ~reach.states).any()
 
-    everywhere = Reach(jnp.ones_like(havens), jnp.zeros(havens.shape, jnp.int32))
+    everywhere = Reach(jnp.ones_like(targets), jnp.zeros(targets.shape, jnp.int32))
     return repeat(lambda _, state: state[2], narrow, (actions, everywhere, active))[:2]
 
 

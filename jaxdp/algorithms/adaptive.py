@@ -1,0 +1,133 @@
+"""Modified policy iteration that sweeps only while that pays, and then hands over."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdp.algorithms.base import MOST_ITERATIONS, Algorithm, Pace, Start, Step
+from jaxdp.algorithms.policy_iteration import PolicyIteration
+from jaxdp.bellman.equation import Bellman
+from jaxdp.core.lanes import repeat
+from jaxdp.core.reductions import first, peak, peaks
+from jaxdp.models.base import model
+
+SHRINK = 100
+"""A policy that may still improve is evaluated until the change has fallen by this factor."""
+SLOW_SWEEPS = 400
+"""A linear solve is expected to beat this many sweeps."""
+STATIC_SHARE = 1 / 8
+"""If improving the policy makes up less of the change than this, evaluation is what remains."""
+SWEEPS_A_TEST = 4, 20
+SWEEPS_A_POLICY = 40
+"""A model that mixes well is done in four turns of four sweeps. Later the tests are spread out."""
+PASSES_A_TURN = 32, 256
+"""Backups between two tests where a policy's sweeps are no cheaper. They double at each turn."""
+
+
+class _Memory(NamedTuple):
+    policy: Array
+    ahead: Array
+    """`T value`, which is also the first sweep under the policy."""
+    spread: Array
+    turn: Array
+    sweeps: Array
+    is_static: Array
+
+
+@model
+class Adaptive(Algorithm):
+    """Policy iteration takes over once the policy has stopped improving and the sweeps are slow."""
+
+    is_synchronous = True
+    gives_policy = True
+    needs_rising_start = True
+
+    def guess(self, bellman: Bellman) -> Array | None:
+        if sweeps_a_policy(bellman):
+            return None
+        # In-place passes gain only from below: from above, a maximum picks the stalest values.
+        worst = -peak(-bellman.mdp.reward_range()[1]) / bellman.discount.complement
+        return jnp.where(bellman.mdp.terminal | ~bellman.mdp.has_end, 0, worst)
+
+    def start(self, bellman: Bellman, start: Start) -> _Memory:
+        q, zero = bellman.q(start.value), jnp.int32(0)
+        ahead = bellman.best(q)
+        spread = _spread(bellman, ahead if start.value is None else ahead - start.value)
+        return _Memory(bellman.greedy(q), ahead, spread, zero, zero, jnp.bool_(False))
+
+    def step(self, bellman: Bellman, value: Array, old: _Memory, pace: Pace) -> Step:
+        evaluate = _evaluate if sweeps_a_policy(bellman) else _back_up
+        value, sweeps = evaluate(bellman, old, pace.goal)
+        q = bellman.q(value)
+        ahead, tied = bellman.best(q), bellman.ties(q)
+        spread = _spread(bellman, ahead - value)
+
+        gain = peak(ahead - bellman.rule.earned(q, old.policy, bellman.mdp.terminal))
+        is_static = gain <= STATIC_SHARE * spread
+        shrunk = (spread / old.spread) ** (SLOW_SWEEPS / sweeps)
+        is_slow = is_static & ~(spread * shrunk <= pace.goal) & (spread > SHRINK * pace.goal)
+        is_slow |= old.sweeps > _patience(bellman)
+
+        # Where all actions look alike, a fixed choice may never lead to the states whose values
+        # have moved. Taking turns lets those values spread by many states in each evaluation.
+        action = old.turn % len(q)
+        turn = jnp.where(tied[action], action, first(tied))
+        trial = bellman.rule.greedy(q, jnp.arange(len(q))[:, None] == turn[None])
+        memory = _Memory(trial, ahead, spread, old.turn + 1, old.sweeps + sweeps, is_static)
+        return Step(value, ahead - value, sweeps + 1, memory, None, bellman.greedy(q), is_slow)
+
+    def successor(self, goal: Array) -> Algorithm:
+        return PolicyIteration(goal / 4)
+
+    def limit(self, bellman: Bellman) -> int:
+        return MOST_ITERATIONS  # It hands over long before.
+
+
+def sweeps_a_policy(bellman: Bellman) -> bool:
+    """Whether a sweep under the greedy policy is less work than a backup."""
+    chain = jax.eval_shape(lambda b: b.system(b.greedy(b.q(None))).chain, bellman)
+    return chain.work < bellman.mdp.work
+
+
+def _patience(bellman: Bellman) -> int:
+    """Sweeps after which it hands over in any case: several crossings of a square grid."""
+    return 4 * SLOW_SWEEPS + 16 * math.isqrt(bellman.mdp.num_states)
+
+
+def _spread(bellman: Bellman, change: Array) -> Array:
+    """The size of a change. With no end, a common part does not count: the bound extrapolates it."""
+    fall, rise = peaks(-change, change)
+    return jnp.where(bellman.mdp.has_end, jnp.maximum(fall, rise), (fall + rise) / 2)
+
+
+def _back_up(bellman: Bellman, old: _Memory, goal: Array) -> tuple[Array, Array]:
+    """A turn of backups, which improve the policy as they go."""
+    fewest, most = PASSES_A_TURN
+    passes = fewest << jnp.minimum(old.turn, int(math.log2(most // fewest)))
+    return bellman.relax(old.ahead, passes), passes
+
+
+def _evaluate(bellman: Bellman, old: _Memory, goal: Array) -> tuple[Array, Array]:
+    """A turn of sweeps under the policy."""
+    system = bellman.system(old.policy)
+    goal = jnp.maximum(goal / 4, jnp.where(old.is_static, 0, old.spread / SHRINK))
+    stride = jnp.clip(2 * (old.turn - SWEEPS_A_TEST[0]), *SWEEPS_A_TEST)
+
+    def twice(_: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        # Two vectors take turns as input and output. With one, XLA copies it after each sweep.
+        between = system.sweep(pair[1])
+        return between, system.sweep(between)
+
+    def advance(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        previous, value = lax.fori_loop(0, stride // 2, twice, (state[0], state[0]))
+        return value, _spread(bellman, value - previous), state[2] + stride
+
+    value, _, sweeps = repeat(
+        lambda _, state: bellman.active & (state[1] > goal) & (state[2] < SWEEPS_A_POLICY),
+        advance,
+        (old.ahead, jnp.full_like(goal, jnp.inf), jnp.int32(0)),
+    )
+    return value, sweeps

@@ -1,0 +1,165 @@
+"""When a run ends: its bound has met the target, or rounding has ended all progress."""
+
+from typing import Any, NamedTuple, Protocol
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdp.certificate.bounds import Bounds, Estimate, Ranges
+from jaxdp.core.reductions import is_single, peaks, roundoff
+
+ACCURACY = {"float64": 1e-6, "float32": 1e-3}
+"""With no `tol`, the share of its own scale by which a state's value or policy may be off."""
+POLICY_LOSS = 3
+"""In bounds: the greedy policy lies in an interval two bounds wide, and its ties cost one more."""
+NEGLIGIBLE = 1 / 8
+"""A part of a bound that is below this share of the target is not worth more sweeps."""
+JITTER = 4
+"""A value that changes by at most this many roundings, two last places, has stopped moving."""
+FEWEST_SWEEPS_TO_WAIT, SHARE_TO_WAIT = 8, 1 / 8
+"""A run has stalled once it has made no progress for these sweeps, plus this share of its own."""
+HORIZONS_TO_WAIT, LONGEST_NOISY_HORIZON = 2, 1000
+"""Rounded changes fall in steps, about a horizon apart. While the answer is poor, wait for them."""
+
+
+class StopRule(Protocol):
+    """Watches a run. Its notes are a pytree, which the loop carries."""
+
+    def first(self) -> Any:
+        """The notes before any step."""
+
+    def update(self, notes: Any, value: Array, change: Array, moved: Array, sweeps: Array) -> Any:
+        """The notes after a step that moved the value by at most `moved`."""
+
+    def is_met(self, notes: Any) -> Array:
+        """Whether the run is over."""
+
+    def goal(self, notes: Any) -> Array:
+        """About how small a change would end it."""
+
+    def interval(self, iterations: Array) -> Array | int:
+        """The sweeps until the next test."""
+
+
+class Never:
+    """Leaves the end to the algorithm, and so compiles no test."""
+
+    def first(self) -> None:
+        return None
+
+    def update(self, notes: None, value: Array, change: Array, moved: Array, sweeps: Array) -> None:
+        return None
+
+    def is_met(self, notes: None) -> Array:
+        return jnp.bool_(False)
+
+    def goal(self, notes: None) -> Array:
+        return jnp.zeros(())
+
+    def interval(self, iterations: Array) -> int:
+        return 1
+
+
+class Tolerance(NamedTuple):
+    """The caller's `tol`, or the default."""
+
+    tol: Array | None
+    reward_size: Array
+
+    def unit(self, scale: Array) -> Array:
+        """The smallest scale that any state is held to, given the largest value."""
+        return jnp.minimum(1, jnp.minimum(self.reward_size, scale))
+
+    def target(self, scale: Array) -> Array:
+        """The bound to aim for. Float32 has no digits to spare, so it aims at one rounding."""
+        if self.tol is not None:
+            return self.tol
+        share = roundoff(scale) if is_single(scale) else ACCURACY["float64"] / POLICY_LOSS
+        return share * self.unit(scale)
+
+    def allowed(self, own: Array, scale: Array) -> Array:
+        """The error that counts as converged in a state of size `own`, once progress has ended."""
+        if self.tol is not None:
+            return jnp.broadcast_to(self.tol, own.shape)
+        return ACCURACY[scale.dtype.name] * jnp.maximum(own, self.unit(scale))
+
+
+class Notes(NamedTuple):
+    """What `Accurate` knows of a run."""
+
+    estimate: Estimate
+    reached: Array
+    stalled: Array
+    is_noisy: Array
+    """Whether the last change may have been nothing but rounding."""
+    lowest: Array
+    lowest_moving: Array
+    progress_at: Array
+    """The smallest changes so far, in all states and in those that move, and the sweep of either."""
+
+
+class Accurate(NamedTuple):
+    """Stops when the error bound is small enough, or can become no smaller."""
+
+    bounds: Bounds
+    tolerance: Tolerance
+    intervals: tuple[int, int]
+    """The fewest and the most sweeps between two tests."""
+
+    def first(self) -> Notes:
+        size = self.tolerance.reward_size
+        unknown, no = jnp.full_like(size, jnp.inf), jnp.bool_(False)
+        estimate = Estimate(0 * size, unknown, 0 * size, size, 1 / self.bounds.complement)
+        return Notes(estimate, no, no, no, unknown, unknown, jnp.int32(0))
+
+    def is_met(self, notes: Notes) -> Array:
+        return notes.reached | notes.stalled
+
+    def goal(self, notes: Notes) -> Array:
+        scale, horizon = notes.estimate.scale, notes.estimate.horizon
+        floor = roundoff(scale) * jnp.maximum(scale - abs(notes.estimate.shift), 0)
+        return jnp.maximum(self.tolerance.target(scale) / horizon, floor)
+
+    def interval(self, iterations: Array) -> Array | int:
+        fewest, most = self.intervals
+        # A run overshoots by half an interval on average: an eighth of its length.
+        return most if fewest == most else jnp.clip(iterations // 4, fewest, most)
+
+    def update(self, old: Notes, value: Array, change: Array, moved: Array, sweeps: Array) -> Notes:
+        unit, bounds, tolerance = roundoff(value), self.bounds, self.tolerance
+        # A huge value's rounding must not hide that a small one is still on its way.
+        is_moving = abs(change) > JITTER * unit * abs(value)
+        fall, rise, depth, height, moving = peaks(
+            -change, change, -value, value, jnp.where(is_moving, abs(change), 0)
+        )
+        ranges = Ranges(-fall, rise, -depth, height)
+        noise = bounds.noise(ranges.scale + moved)
+        estimate = bounds.estimate(bounds.widen(ranges, noise))
+        target = tolerance.target(estimate.scale)
+
+        # Progress is the fall of the quantity behind the bound. A value far larger than the answer
+        # brings its own rounding along, so then the whole change has to fall.
+        by_span = (estimate.shift != 0) & (ranges.scale <= 2 * estimate.scale)
+        size = jnp.where(by_span, (rise + fall) / 2, ranges.residual)
+        horizon = bounds.horizon(ranges.residual, ranges.scale)
+        allowed = NEGLIGIBLE * tolerance.allowed(estimate.smallest, estimate.scale)
+        is_good = size * horizon <= allowed
+        is_even = is_good | (moving * jnp.minimum(horizon, 1 / unit / JITTER) <= allowed)
+        is_even |= moving <= unit * tolerance.unit(estimate.scale)
+        progress = (size < old.lowest) | (~is_even & (moving < old.lowest_moving))
+        progress_at = jnp.where(progress, sweeps, old.progress_at)
+
+        is_quiet = is_even & ((size <= JITTER * unit * ranges.scale) | ((size <= noise) & is_good))
+        wait = jnp.where(size <= noise, jnp.minimum(horizon, LONGEST_NOISY_HORIZON), horizon)
+        wait = jnp.where(is_quiet, 0, HORIZONS_TO_WAIT * wait)
+        wait += FEWEST_SWEEPS_TO_WAIT + SHARE_TO_WAIT * sweeps
+        may_be_noise = size <= noise * jnp.where(horizon < jnp.inf, horizon, 1)
+        at_floor = size <= unit * jnp.maximum(ranges.scale / 2, estimate.scale / horizon)
+        stalled = (
+            (at_floor & is_even)
+            | ((size * horizon <= NEGLIGIBLE * target) & (ranges.scale <= 2 * estimate.scale))
+            | (may_be_noise & (sweeps - progress_at > wait))
+            | ~(ranges.scale < jnp.inf)
+        )
+        lowest = jnp.minimum(size, old.lowest), jnp.minimum(moving, old.lowest_moving)
+        return Notes(estimate, estimate.bound <= target, stalled, moved < noise, *lowest, progress_at)

@@ -1,0 +1,71 @@
+"""Reading the policy off a value: the first of the actions that tie, each state at its own scale."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdp.bellman.equation import TIE_ROUNDINGS, Bellman
+from jaxdp.core.lanes import repeat
+from jaxdp.core.reductions import first, near_best, roundoff, top
+
+SETTLING_WORK = 2**26
+"""Multiply-adds that may go into telling a tie from a near tie."""
+_FEWEST_SWEEPS = 64
+"""Fewer than these would settle little."""
+_SWEEPS_A_TEST = 8
+_DAMPING = 7 / 8
+"""Sweeps that go only part of the way keep rounding errors from circling a periodic chain."""
+
+
+def tied(advantages: Array, rounding: Array, margin: Array, most: Array | float = jnp.inf) -> Array:
+    """`[A, S]`, the actions that may be within `margin` of the best, and surely lose at most `most`.
+
+    The loss is beside the action whose lowest possible advantage is highest, which always ties.
+    """
+    sure = top(advantages - rounding)
+    may_tie = advantages + rounding >= (sure - margin)[None]
+    return may_tie & (advantages - rounding >= (sure - most)[None])
+
+
+def own_margin(value: Array) -> Array:
+    """`[S]`, the gap between two advantages that the rounding of the value alone can make."""
+    return TIE_ROUNDINGS * roundoff(value) * abs(value)
+
+
+def can_settle(bellman: Bellman) -> bool:
+    """Whether the model is small enough for `settled`."""
+    return bellman.mdp.num_actions > 1 and _FEWEST_SWEEPS * bellman.mdp.work <= SETTLING_WORK
+
+
+def is_in_doubt(q: Array, policy: Array, bound: Array) -> Array:
+    """Whether an earlier action might tie with the policy's under the exact value."""
+    if policy.ndim == 2:  # Probabilities move smoothly with the value, and break no tie.
+        return jnp.bool_(False)
+    return (first(near_best(q, 2 * bound)) != policy).any()
+
+
+def settled(bellman: Bellman, value: Array, sweeps: Array) -> Array:
+    """A copy of the value, taken down to rounding.
+
+    Two actions that tie under V* can differ by twice the bound under the value, and which is ahead
+    would depend on the algorithm. A margin that wide would cost a horizon times the bound. The
+    value took `sweeps` to gain six digits, so four times as many gain the rest.
+    """
+    budget = jnp.minimum(SETTLING_WORK // bellman.mdp.work, 4 * (sweeps + _FEWEST_SWEEPS))
+
+    def sweep(_: Array, v: Array) -> Array:
+        return v + _DAMPING * bellman.best(bellman.advantages(v))
+
+    def advance(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        new = lax.fori_loop(0, _SWEEPS_A_TEST, sweep, state[0])
+        return new, (abs(new - state[0]) > roundoff(new) * abs(new)).any()
+
+    def unfinished(n: Array, state: tuple[Array, Array]) -> Array:
+        return state[1] & (_SWEEPS_A_TEST * n < budget)
+
+    return repeat(unfinished, advance, (value, bellman.active))[0]
+
+
+def settled_margin(bellman: Bellman, value: Array, bound: Array, horizon: Array) -> Array:
+    """`[S]`, what a horizon's roundings can add up to, if the policy then loses at most `bound`."""
+    margin = (own_margin(value) + own_margin(top(bellman.mdp.rewards))) * horizon
+    return jnp.fmin(margin, bound / horizon)

@@ -1,0 +1,65 @@
+"""The Bellman equation of a model that may be stopped."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdp.bellman.equation import Bellman, Improvement
+from jaxdp.bellman.rules import Maximum
+from jaxdp.core.discount import Discount
+from jaxdp.core.reductions import one_hot, top
+from jaxdp.episodes import graph
+from jaxdp.models.base import MDP, model
+from jaxdp.models.chain import follow
+from jaxdp.models.stopping import Stoppable
+
+
+@model
+class EpisodicBellman(Bellman):
+    """Tables have A + 1 rows here. Two things change when a cycle can cost nothing."""
+
+    mdp: Stoppable
+
+    @classmethod
+    def paying(
+        cls, mdp: MDP, rewards: Array, discount: Discount, active: Array
+    ) -> "EpisodicBellman":
+        """The equation of a model's transitions with other rewards, `[A + 1, S]`."""
+        return cls(Stoppable(mdp, rewards, mdp.terminal, None), discount, Maximum(), active)
+
+    def never_ends(self, policy: Array) -> Array:
+        """`[S]`, the states from which the policy has no way to an end."""
+        chain, undiscounted = follow(self.mdp, policy), self.active & (self.discount.complement == 0)
+        return undiscounted & ~graph.may_reach(chain, chain.ending[0] > 0, undiscounted)
+
+    def repair(self, policy: Array, fallback: Array) -> Array:
+        """Follow `fallback`, which ends, wherever the policy would not."""
+        return replace_where(self.never_ends(policy), fallback, policy)
+
+    def improve(self, policy: Array, value: Array, least_gain: Array | float) -> Improvement:
+        """Rounding, or a cycle that gains, can make it look better never to end."""
+        better, change = super().improve(policy, value, least_gain)
+        previous = policy if policy.ndim == 1 else self.likeliest_way_out(policy > 0)
+        return Improvement(self.repair(better, previous), change)
+
+    def likeliest_way_out(self, weights: Array) -> Array:
+        """A policy that ends, if these actions `[A + 1, S]` can. It prefers the heavier ones."""
+        return graph.attract(self.mdp, weights, self.mdp.ending, False, self.active).action
+
+    def raised(self, value: Array, excess: Array, slack: Array, width: Array) -> Array:
+        """An action that pays nothing is worth at most its best successor, with no rounding.
+
+        Without that cap, the slack would build up around a free cycle forever.
+        """
+        wanted = jnp.where(excess > 0, value[None] + excess + slack[None], -jnp.inf)
+        cap = self.mdp.largest(value)
+        cap = jnp.where(self.leak > 0, jnp.maximum(cap, 0), cap)
+        is_near = (cap - value[None] <= width[None]) & (excess > 0)
+        capped = jnp.where(is_near, cap, jnp.minimum(wanted, cap))
+        return jnp.maximum(value, top(jnp.where(self.mdp.rewards == 0, capped, wanted)))
+
+
+def replace_where(states: Array, actions: Array, policy: Array) -> Array:
+    """Take `actions` in these states, and follow `policy`, of either kind, in the others."""
+    if policy.ndim == 1:
+        return jnp.where(states, actions, policy)
+    return jnp.where(states[None], one_hot(actions, len(policy)), policy)

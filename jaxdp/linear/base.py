@@ -1,0 +1,38 @@
+"""The interface of a linear solver."""
+
+from typing import NamedTuple, Protocol
+
+from jax import Array
+
+from jaxdp.linear.system import Operator, System, transposed
+
+
+class Request(NamedTuple):
+    """A system to solve, and how well."""
+
+    system: System
+    guess: Array
+    enough: Array | float
+    """A residual that is small enough. At 0, each equation is solved down to its own rounding."""
+    active: Array | bool
+    """False in a lane that is to make no trips."""
+
+
+class Solved(NamedTuple):
+    """The outcome of a linear solve."""
+
+    x: Array
+    ok: Array
+    """Whether the request was met."""
+    sweeps: Array
+
+
+class LinearSolver(Protocol):
+    """Solves `(I - gamma P) x = rewards`, or with `transpose`, the same with P transposed."""
+
+    def __call__(self, request: Request, *, transpose: bool) -> Solved: ...
+
+
+def oriented(operator: Operator, like: Array, transpose: bool) -> Operator:
+    """A linear map, or its transpose."""
+    return transposed(operator, like) if transpose else operator

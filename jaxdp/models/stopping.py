@@ -1,0 +1,104 @@
+"""Models that may be stopped, which ends the episode. Gamma 1 is solved on these.
+
+Their means are taken as `value + drift`. A row that sums to 1 only up to rounding would otherwise
+add to a constant value in every sweep, and with no discount that builds up around a free cycle.
+"""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdp.core.lanes import any_lane
+from jaxdp.core.reductions import pick, top
+from jaxdp.models.base import MDP, View, model
+from jaxdp.models.chain import follow
+
+
+def _mean(mdp: MDP, value: Array) -> Array:
+    return (1 - mdp.ending) * value[None] + mdp.drift(value)
+
+
+@model
+class Stopped(View):
+    """A chain that ends after a step from any of some states."""
+
+    states: Array
+    rewards: Array
+
+    @property
+    def ending(self) -> Array:
+        return jnp.where(self.states[None], 1, self.mdp.ending)
+
+    def expect(self, value: Array) -> Array:
+        return _mean(self, value)
+
+    def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
+        return jnp.where(self.states[None], 0, self.mdp.drift(value, through))
+
+
+@model
+class Stoppable(View):
+    """A model with other rewards, and with one more action, "stop", which comes last."""
+
+    rewards: Array
+    """`[A + 1, S]`."""
+    terminal: Array
+    differs: Array | None
+    """False in a lane in which the inner model's own kernels would do. None if there is none."""
+
+    @property
+    def ending(self) -> Array:
+        return _with_stop(self.mdp.ending, 1)
+
+    @property
+    def has_end(self) -> Array:
+        return self.mdp.has_end | self.available[-1].any()
+
+    @property
+    def reward_error(self) -> Array:
+        error = self.mdp.reward_error
+        return _with_stop(error, 0) if jnp.ndim(error) else error
+
+    def expect(self, value: Array) -> Array:
+        return _with_stop(self.mdp.expect(value), 0)
+
+    def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
+        return _with_stop(self.mdp.drift(value, through), 0)
+
+    def drift_at(self, state: Array, value: Array) -> Array:
+        return _with_stop(self.mdp.drift_at(state, value), 0)
+
+    def largest(self, value: Array) -> Array:
+        return _with_stop(self.mdp.largest(value), -jnp.inf)
+
+    def _either(self, own: Callable[[], Array], inner: Callable[[], Array]) -> Array:
+        return own() if self.differs is None else lax.cond(any_lane(self.differs), own, inner)
+
+    def _q(self, value: Array, gamma: Array) -> Array:
+        return self.rewards + gamma * _mean(self, value)
+
+    def _backups(self, value: Array, gamma: Array, count: Array) -> Array:
+        return lax.fori_loop(0, count, lambda _, v: top(self._q(v, gamma)), value)
+
+    def q(self, value: Array, gamma: Array) -> Array:
+        return self._either(
+            lambda: self._q(value, gamma), lambda: _with_stop(self.mdp.q(value, gamma), -jnp.inf)
+        )
+
+    def backups(self, value: Array, gamma: Array, count: Array) -> Array:
+        inputs = value, gamma, count
+        return self._either(lambda: self._backups(*inputs), lambda: self.mdp.backups(*inputs))
+
+    def relax(self, value: Array, gamma: Array, count: Array) -> Array:
+        inputs = value, gamma, count
+        return self._either(lambda: self._backups(*inputs), lambda: self.mdp.relax(*inputs))
+
+    def restrict(self, action: Array) -> MDP:
+        stops = action == self.mdp.num_actions
+        chain = follow(self.mdp, jnp.where(stops, 0, action))
+        return Stopped(chain, stops, pick(self.rewards, action)[None])
+
+
+def _with_stop(table: Array, stopping: float) -> Array:
+    return jnp.concatenate([table, jnp.full_like(table[:1], stopping)])

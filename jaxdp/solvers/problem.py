@@ -1,0 +1,78 @@
+"""What the stages of one solver call hand to each other."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdp.bellman.equation import Bellman
+from jaxdp.bellman.rules import Rule
+from jaxdp.core.discount import Discount
+from jaxdp.core.solution import Solution
+from jaxdp.episodes.analysis import Episodes
+from jaxdp.episodes.equation import EpisodicBellman
+from jaxdp.models.base import MDP
+from jaxdp.models.chain import follow
+
+
+class Problem(NamedTuple):
+    """The arguments of a call."""
+
+    mdp: MDP
+    policy: Array | None
+    """The policy to evaluate, or None to optimise."""
+    discount: Discount
+    rule: Rule
+    tol: Array | None
+    max_iterations: Array | None
+    valid: Array
+    near_one: Array | None
+    """Whether gamma is near 1, or None if that is known while tracing."""
+    episodes: Episodes | None = None
+    """What is known of the episodes, once a gamma near 1 has called for it."""
+
+    @property
+    def subject(self) -> MDP:
+        """The model to solve. Evaluating a policy is solving a model with one action."""
+        return self.mdp if self.policy is None else follow(self.mdp, self.policy)
+
+    @property
+    def is_valid(self) -> Array:
+        """Whether the traced inputs passed their checks."""
+        return self.valid & self.mdp.valid
+
+    @property
+    def is_episodic(self) -> Array:
+        """Whether this lane is solved as episodes."""
+        return self.is_valid & (self.episodes is not None if self.near_one is None else self.near_one)
+
+    def bellman(self, active: Array | bool = True) -> Bellman:
+        """The equation to solve."""
+        active = jnp.asarray(active) & self.is_valid
+        if self.episodes is None:
+            return Bellman(self.subject, self.discount, self.rule, active & ~self.is_episodic)
+        active &= self.episodes.has_end | (self.discount.complement > 0)
+        mdp = self.episodes.transform(self.subject, self.near_one)
+        return EpisodicBellman(mdp, self.discount, self.rule, active)
+
+
+class Pending(NamedTuple):
+    """The stages that a result still needs."""
+
+    successor: Array
+    sharpening: Array
+    enclosing: Array
+    tightening: Array
+    settling: Array
+
+
+class Progress(NamedTuple):
+    """The answer so far, and what later stages need to improve on it."""
+
+    solution: Solution
+    iterate: Array
+    """The last value, before any extrapolation. Later, the value that ties are judged by."""
+    horizon: Array
+    at_floor: Array
+    """Whether the run went as far as rounding lets it."""
+    pending: Pending

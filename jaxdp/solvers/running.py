@@ -1,0 +1,130 @@
+"""The stage of every call: run the algorithm, and read a solution off its last step."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdp.algorithms.base import Algorithm, Start
+from jaxdp.algorithms.loop import Run, iterate
+from jaxdp.bellman.equation import Bellman
+from jaxdp.certificate import ties
+from jaxdp.certificate.bounds import Bounds
+from jaxdp.certificate.stop import Accurate, Tolerance
+from jaxdp.core.lanes import select
+from jaxdp.core.reductions import norm, peaks
+from jaxdp.core.solution import Solution, Status, fail
+from jaxdp.episodes.policies import ending_ties
+from jaxdp.solvers.problem import Pending, Problem, Progress
+
+_WILD = 1024
+"""A guess that is this many times larger than V* can be would only waste precision."""
+_LONG_ROWS = 32
+"""With more multiply-adds than this for each state, a test costs little beside a sweep."""
+_FEW_STATES = 256
+"""Values cross a smaller model in a few dozen sweeps, so the first tests come sooner."""
+ACCELERATOR_INTERVAL = 32
+"""There a test waits for the host, as long as ten small sweeps take. A fixed count is unrolled."""
+
+
+def _stop(problem: Problem, bellman: Bellman, platform: str) -> Accurate:
+    bounds, states = Bounds.of(bellman), bellman.mdp.num_states
+    if bellman.mdp.work > _LONG_ROWS * states:
+        intervals = 1, 32
+    elif platform == "cpu":
+        intervals = 8 if states <= _FEW_STATES else 16, 64
+    else:
+        intervals = ACCELERATOR_INTERVAL, ACCELERATOR_INTERVAL
+    return Accurate(bounds, Tolerance(problem.tol, bounds.reward_size), intervals)
+
+
+def tamed(guess: Array, bellman: Bellman) -> Array:
+    """A caller's guess, finite and within reach of V*, which is at most `|T 0| / (1 - gamma)`."""
+    guess = jnp.where(jnp.isfinite(guess) & ~bellman.mdp.terminal, guess, 0)
+    size = norm(bellman.best(bellman.q(None)))
+    limit = jnp.where(size > 0, _WILD * size / bellman.discount.complement, 0)
+    return jnp.clip(guess.astype(size.dtype), -limit, limit)
+
+
+@functools.partial(jax.jit, static_argnames=("rows", "platform"))
+def run(algorithm: Algorithm, problem: Problem, start: Start, rows: int, platform: str) -> Progress:
+    """Run an algorithm from a start, recording this many rows of history."""
+    bellman = problem.bellman()
+    stop = _stop(problem, bellman, platform)
+    value = algorithm.guess(bellman) if start.value is None else tamed(start.value, bellman)
+    offset: Any = 0
+    if start.value is not None and algorithm.is_synchronous and not rows:
+        # With no end, only the differences between values matter, and the bound extrapolates the
+        # rest. Taking the common part off a guess keeps its rounding as small as a cold start's.
+        depth, height = peaks(-value, value)
+        offset = jnp.where(stop.bounds.has_end, 0, jnp.clip(0, -depth, height))
+        value -= offset
+    policy = None if start.policy is None else problem.rule.conform(start.policy, bellman.mdp)
+    first = jnp.zeros_like(bellman.mdp.start) if value is None else value
+    end, _ = iterate(
+        algorithm,
+        bellman,
+        stop,
+        Start(value, policy),
+        Run.first(bellman, first, stop, rows),
+        problem.max_iterations,
+    )
+    return _progress(algorithm, problem, bellman, stop, end, offset)
+
+
+@functools.partial(jax.jit, static_argnames="platform")
+def succeed(algorithm: Algorithm, problem: Problem, progress: Progress, platform: str) -> Progress:
+    """Go on with the algorithm's successor, from the last value and its greedy policy."""
+    bellman: Any = problem.bellman(progress.pending.successor)
+    stop, solution = _stop(problem, bellman, platform), progress.solution
+    successor = algorithm.successor(stop.goal(stop.first()))
+    assert successor is not None
+    policy = solution.policy.T
+    if problem.episodes is not None:
+        ending = ending_ties(bellman, problem.episodes, progress.iterate, 0.0)[1]
+        policy = select(problem.is_episodic, ending, policy)
+    counts = {"iterations": solution.iterations, "sweeps": solution.sweeps}
+    first = Run.first(bellman, solution.value, stop)._replace(**counts, history=solution.history)
+    start = Start(None, problem.rule.conform(policy, bellman.mdp))
+    end, _ = iterate(successor, bellman, stop, start, first, problem.max_iterations)
+    return _progress(successor, problem, bellman, stop, end, 0)
+
+
+def _progress(
+    algorithm: Algorithm, problem: Problem, bellman: Bellman, stop: Accurate, run: Run, offset: Any
+) -> Progress:
+    notes, no = run.watch, jnp.bool_(False)
+    shift, bound = notes.estimate.shift, notes.estimate.bound
+    has_successor = algorithm.successor(bound) is not None
+    stalled = notes.stalled | (run.is_last & (not has_successor))
+    short = bellman.active & ~notes.reached
+    hands_over = short & ~stalled & run.is_last
+    if problem.max_iterations is not None:
+        hands_over &= run.iterations < problem.max_iterations
+    # A run that was cut short returns its iterate untouched.
+    is_cut = short & ~stalled & ~hands_over & ~notes.is_noisy
+    last = run.value + jnp.where(is_cut, offset * problem.discount.gamma**run.sweeps, 0)
+
+    policy, in_doubt = run.policy, no
+    if policy is None or ties.can_settle(bellman):  # On a large model one more pass would show.
+        q = bellman.q(run.value)
+        policy = bellman.greedy(q)
+        if ties.can_settle(bellman):
+            in_doubt = notes.reached & ties.is_in_doubt(q, policy, bound)
+    failure = jnp.where(stalled, Status.PRECISION_LIMIT, Status.MAX_ITERATIONS)
+    solution = Solution(
+        value=run.value + shift,
+        policy=policy.T,
+        status=jnp.where(notes.reached, Status.CONVERGED, failure).astype(jnp.int32),
+        converged=notes.reached,
+        error_bound=bound,
+        residual=run.residual,
+        iterations=run.iterations,
+        sweeps=run.sweeps,
+        history=run.history,
+    )
+    solution = fail(solution, ~problem.is_valid, Status.INVALID_INPUT)
+    pending = Pending(hands_over, short & ~hands_over, no, no, in_doubt)
+    return Progress(solution, last, notes.estimate.horizon, ~is_cut, pending)
