@@ -19,9 +19,9 @@ from jaxdp.sampling import sample_step, sample_trajectory
 from jaxdp.solvers.automatic import choose_method, solve
 from jaxdp.solvers.average_reward import average_reward
 from jaxdp.solvers.backward_induction import backward_induction
+from jaxdp.solvers.classic import modified_policy_iteration, policy_iteration, value_iteration
 from jaxdp.solvers.driver import Options
 from jaxdp.solvers.evaluation import evaluate_policy
-from jaxdp.solvers.classic import modified_policy_iteration, policy_iteration, value_iteration
 from jaxdp.sweeps.sweep import sweep
 from jaxdp.sweeps.table import sweep_dataset, sweep_table
 

@@ -10,11 +10,11 @@ from jax import Array, lax
 from jaxdp.bellman.equation import Bellman
 from jaxdp.bellman.rules import LogSumExp, Maximum
 from jaxdp.certificate import ties
-from jaxdp.core.discount import Discount
-from jaxdp.episodes import graph
 from jaxdp.core.checks import Input, check_shape, is_traced
+from jaxdp.core.discount import Discount
 from jaxdp.core.reductions import one_hot, top
 from jaxdp.core.solution import Solution, Status
+from jaxdp.episodes import graph
 from jaxdp.models.base import MDP
 from jaxdp.solvers import implicit
 from jaxdp.solvers.arguments import check_model, check_policy, check_values, warn
@@ -34,7 +34,7 @@ def q_values(mdp: MDP, value: Input, gamma: Input) -> Array:
     checks = check_model(mdp)
     value = check_values(checks, "value", value, mdp)
     gamma = checks.fraction("gamma", gamma, mdp.dtype)
-    return _q_values(mdp, value, gamma, checks.valid)
+    return _q_values(mdp.for_solvers(), value, gamma, checks.valid)
 
 
 def _split(mdp: MDP, value: Array, gamma: Array) -> tuple[Array, Array]:
@@ -83,7 +83,9 @@ def optimal_actions(mdp: MDP, solution: Solution, gamma: Input) -> Array:
     if not isinstance(solution, Solution):
         raise ValueError(f"solution must be a solver's Solution, found {type(solution).__name__}")
     check_shape("solution.value", solution.value, {"[S]": (mdp.num_states,)})
-    bellman = Bellman(mdp, Discount.of(checks, gamma, mdp.dtype), Maximum(), checks.valid)
+    bellman = Bellman(
+        mdp.for_solvers(), Discount.of(checks, gamma, mdp.dtype), Maximum(), checks.valid
+    )
     return _optimal_actions(bellman, solution.value, solution.error_bound)
 
 
@@ -119,9 +121,13 @@ def occupancy(mdp: MDP, policy: Input, gamma: Input, *, start: Input = None) -> 
     discount = Discount.of(checks, gamma, mdp.dtype)
     start = mdp.start if start is None else checks.start(start, mdp.num_states, mdp.dtype)
     episodic = is_traced(discount) or bool(discount.complement == 0)
-    counts = _occupancy(Bellman(mdp, discount, Maximum(), checks.valid), policy, start, episodic)
+    counts = _occupancy(
+        Bellman(mdp.for_solvers(), discount, Maximum(), checks.valid), policy, start, episodic
+    )
     if not is_traced(counts) and np.isnan(counts).any():
-        remedy = Status.PRECISION_LIMIT.remedy(mdp.dtype).replace("a larger tol", "shorter episodes")
+        remedy = Status.PRECISION_LIMIT.remedy(mdp.dtype).replace(
+            "a larger tol", "shorter episodes"
+        )
         warn(f"The occupancy is NaN, as its linear solve failed. {remedy}")
     return counts
 

@@ -77,7 +77,10 @@ class Bellman:
         So ties cannot make policy iteration cycle.
         """
         advantages = self.advantages(value)
-        change, kept = self.best(advantages), self.rule.earned(advantages, policy, self.mdp.terminal)
+        change, kept = (
+            self.best(advantages),
+            self.rule.earned(advantages, policy, self.mdp.terminal),
+        )
         noise = self.noise(policy, value, kept)
         greedy = self.rule.greedy(advantages, advantages >= (top(advantages) - noise / 2)[None])
         if greedy.shape != policy.shape:  # A first policy may be of the other kind.

@@ -162,4 +162,6 @@ class Accurate(NamedTuple):
             | ~(ranges.scale < jnp.inf)
         )
         lowest = jnp.minimum(size, old.lowest), jnp.minimum(moving, old.lowest_moving)
-        return Notes(estimate, estimate.bound <= target, stalled, moved < noise, *lowest, progress_at)
+        return Notes(
+            estimate, estimate.bound <= target, stalled, moved < noise, *lowest, progress_at
+        )

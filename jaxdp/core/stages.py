@@ -63,6 +63,15 @@ def widened(compiled: int, missed: int) -> int:
     return missed if compiled == NONE else ALL
 
 
+def union(masks: Array) -> Array:
+    """The stages that are in any of these sets, by a reduction that works across devices."""
+    masks = jnp.ravel(masks)
+    if len(masks) == 1:
+        return masks[0]
+    bits = jnp.left_shift(1, jnp.arange(32, dtype=jnp.int32))
+    return (masks[:, None] & bits[None] != 0).any(0) @ bits
+
+
 class Call(NamedTuple):
     """The static parameter of the primitive."""
 
@@ -107,7 +116,7 @@ primitive.multiple_results = True
 def _traced(*leaves: Any, call: Call, platform: str) -> list[Any]:
     one_lane = functools.partial(call.run, platform, call.compiled)
     *results, missed = tiles.over_lanes(one_lane, leaves, call.batch, platform)
-    return [*results, jnp.bitwise_or.reduce(jnp.ravel(missed))]
+    return [*results, union(missed)]
 
 
 _compiled = jax.jit(_traced, static_argnames=("call", "platform"))
@@ -138,8 +147,9 @@ def _batched(leaves: list[Any], axes: list[int | None], *, call: Call) -> tuple[
     return primitive.bind(*leaves, call=call._replace(batch=batch)), [0] * len(call.shapes) + [None]
 
 
-def _pruned(is_read: list[bool], equation: Any) -> tuple[list[bool], Any]:
+def _pruned(is_read: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     """JAX's removal of dead code tells the program which of its results are read."""
+    equation = rest[-1]  # Newer versions of JAX pass more before it.
     if not any(is_read):
         return [False] * len(equation.invars), None
     call = equation.params["call"]._replace(wanted=tuple(is_read[:-1]))

@@ -43,7 +43,9 @@ class Episodes(NamedTuple):
 
     def restore(self, value: Array, policy: Array) -> tuple[Array, Array]:
         """A value and a policy of the original model. They may have a leading axis."""
-        instead, infinite = (jnp.broadcast_to(x, value.shape) for x in (self.instead, self.infinite))
+        instead, infinite = (
+            jnp.broadcast_to(x, value.shape) for x in (self.instead, self.infinite)
+        )
         return value + infinite, jnp.where(policy == len(self.allowed) - 1, instead, policy)
 
 

@@ -59,7 +59,9 @@ def classify(mdp: MDP, cycles: Cycles, active: Array) -> Cycles:
     advantages, rounding = bellman.advantages(run.value), bellman.rounding(run.value)
     kept = bellman.rule.earned(advantages, policy, mdp.terminal)
     noise = bellman.noise(policy, run.value, kept) * roundoff(zero) ** _CAUTION
-    better = jnp.where(top(advantages - rounding) > noise, first_best(advantages - rounding), policy)
+    better = jnp.where(
+        top(advantages - rounding) > noise, first_best(advantages - rounding), policy
+    )
     trapped = bellman.never_ends(better)
 
     def keeps_gaining(actions: Array) -> graph.Reach:

@@ -28,7 +28,10 @@ class EpisodicBellman(Bellman):
 
     def never_ends(self, policy: Array) -> Array:
         """`[S]`, the states from which the policy has no way to an end."""
-        chain, undiscounted = follow(self.mdp, policy), self.active & (self.discount.complement == 0)
+        chain, undiscounted = (
+            follow(self.mdp, policy),
+            self.active & (self.discount.complement == 0),
+        )
         return undiscounted & ~graph.may_reach(chain, chain.ending[0] > 0, undiscounted)
 
     def repair(self, policy: Array, fallback: Array) -> Array:

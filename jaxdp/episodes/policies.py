@@ -70,7 +70,9 @@ def usable(bellman: EpisodicBellman, episodes: Episodes, policy: Array) -> Start
     return Start(jnp.where(bellman.mdp.terminal | is_zero, 0, value), policy)
 
 
-def ending_ties(bellman: EpisodicBellman, episodes: Episodes, value: Array, margin: Array | float) -> tuple[Array, Array]:
+def ending_ties(
+    bellman: EpisodicBellman, episodes: Episodes, value: Array, margin: Array | float
+) -> tuple[Array, Array]:
     """The actions that tie for best, `[A + 1, S]`, and a policy of them that ends.
 
     A tie that stalls is not optimal: staking nothing ties with the best bet, and never wins.
@@ -89,7 +91,9 @@ def ending_ties(bellman: EpisodicBellman, episodes: Episodes, value: Array, marg
     return tied | one_hot(policy, len(tied)), policy
 
 
-def quickest(bellman: EpisodicBellman, episodes: Episodes, value: Array, margin: Array | float) -> Array:
+def quickest(
+    bellman: EpisodicBellman, episodes: Episodes, value: Array, margin: Array | float
+) -> Array:
     """Of the best policies, the one that ends soonest, and then the first."""
     tied, policy = ending_ties(bellman, episodes, value, margin)
     costs = jnp.where(tied, jnp.where(bellman.mdp.terminal, 0, -1)[None], -jnp.inf)

@@ -47,7 +47,7 @@ def model(cls: type[M]) -> type[M]:
 STATIC = {"static": True}
 
 
-class default:  # noqa: N801
+class default:
     """A computed attribute that a subclass may replace by a field, as a property would not allow."""
 
     def __init__(self, compute: Callable[[Any], Any]) -> None:

@@ -77,7 +77,9 @@ def _check_tol(checks: Checks, tol: Input, dtype: np.dtype) -> Input:
     return np.nextafter(rounded, dtype.type(0)) if rounded > given else rounded
 
 
-def check_stop(checks: Checks, tol: Input, max_iterations: Input, dtype: np.dtype) -> tuple[Input, Input]:
+def check_stop(
+    checks: Checks, tol: Input, max_iterations: Input, dtype: np.dtype
+) -> tuple[Input, Input]:
     """The caller's tolerance and iteration limit, each of which may be None."""
     if tol is not None:
         tol = _check_tol(checks, tol, dtype)

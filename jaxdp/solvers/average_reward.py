@@ -7,16 +7,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdp import linear
-from jaxdp.episodes import graph
 from jaxdp.bellman.equation import Bellman
 from jaxdp.core.checks import Input
 from jaxdp.core.lanes import repeat, when
 from jaxdp.core.reductions import first_best, norm, one_hot, peak, peaks, pick, roundoff, top
 from jaxdp.core.solution import Solution, Status
+from jaxdp.episodes import graph
 from jaxdp.models.base import MDP
 from jaxdp.solvers.arguments import check_model, check_stop, report
 from jaxdp.solvers.implicit import solve_linear
-Stop=tuple
+
+Stop = tuple
 
 _BLOCK = 8
 """Sweeps between two tests."""

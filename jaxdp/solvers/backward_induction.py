@@ -166,9 +166,15 @@ def _certify(bellman: Bellman, values: Array, policies: Array) -> _Verdict:
         value, next_value, policy = period
         gaps = _gaps(bellman, value, next_value)
         errors = statewise.backed_up(bellman, value, policy.T, gaps, later)
-        return errors, (jnp.less_equal(*errors.beside(tolerance, largest)).all(), peak(errors.bound))
+        return errors, (
+            jnp.less_equal(*errors.beside(tolerance, largest)).all(),
+            peak(errors.bound),
+        )
 
     zero = np.zeros(values.shape[1], values.dtype)
-    final, periods = statewise.Errors(zero, zero, abs(values[-1])), (values[:-1], values[1:], policies)
+    final, periods = (
+        statewise.Errors(zero, zero, abs(values[-1])),
+        (values[:-1], values[1:], policies),
+    )
     _, (holds, bounds) = lax.scan(back_up, final, periods, reverse=True)
     return _Verdict.given(holds.all(), bounds.max(initial=0))

@@ -79,7 +79,9 @@ class Plan(NamedTuple):
             progress = then(_SETTLE, progress.pending.settling, finishing.settle)
         if is_episodic:
             progress = then(_EPISODES, near_one, undiscounted.choose)
-        encloses = todo.include(_ENCLOSE | _CERTIFY, self.may_be_long and progress.pending.enclosing)
+        encloses = todo.include(
+            _ENCLOSE | _CERTIFY, self.may_be_long and progress.pending.enclosing
+        )
         flag = progress.pending.tightening
         solution = then(_CERTIFY, flag, finishing.certify, may_enclose=encloses).solution
         return undiscounted.restore(problem, solution) if is_episodic else solution

@@ -2,14 +2,14 @@
 
 from typing import Literal, Unpack
 
+from jaxdp.algorithms.base import Algorithm
+from jaxdp.algorithms.policy_iteration import PolicyIteration
+from jaxdp.algorithms.value_iteration import GaussSeidel, Jacobi
 from jaxdp.core.checks import Input
 from jaxdp.core.solution import Solution
 from jaxdp.models.base import MDP
 from jaxdp.solvers import driver
 from jaxdp.solvers.arguments import check_model, check_policy
-from jaxdp.algorithms.base import Algorithm
-from jaxdp.algorithms.policy_iteration import PolicyIteration
-from jaxdp.algorithms.value_iteration import GaussSeidel, Jacobi
 
 _METHODS: dict[str, type[Algorithm]] = {
     "linear": PolicyIteration,

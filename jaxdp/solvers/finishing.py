@@ -22,7 +22,9 @@ def _updated(solution: Solution, holds: Array, **fields: Array) -> Solution:
     return judged(dataclasses.replace(solution, **fields), status)
 
 
-def _policy(bellman: Bellman, value: Array, advantages: Array, rounding: Array, most: Array) -> Array:
+def _policy(
+    bellman: Bellman, value: Array, advantages: Array, rounding: Array, most: Array
+) -> Array:
     tied = ties.tied(advantages, rounding, ties.own_margin(value), jnp.fmax(most, 0))
     return bellman.rule.greedy(advantages, tied)
 

@@ -44,7 +44,9 @@ class Problem(NamedTuple):
     @property
     def is_episodic(self) -> Array:
         """Whether this lane is solved as episodes."""
-        return self.is_valid & (self.episodes is not None if self.near_one is None else self.near_one)
+        return self.is_valid & (
+            self.episodes is not None if self.near_one is None else self.near_one
+        )
 
     def bellman(self, active: Array | bool = True) -> Bellman:
         """The equation to solve."""

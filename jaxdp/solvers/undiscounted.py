@@ -66,7 +66,9 @@ def first_start(algorithm: Algorithm, problem: Problem, given: Start) -> tuple[S
     own = algorithm.guess(bellman) if guess is None else None
     value = guess if own is None else jnp.where(near, 0, own)
     if not algorithm.needs_policy:
-        sound = policies.is_sound_start(bellman, episodes, guess, rising=algorithm.needs_rising_start)
+        sound = policies.is_sound_start(
+            bellman, episodes, guess, rising=algorithm.needs_rising_start
+        )
         zero = jnp.zeros_like(bellman.mdp.start)
         return Start(zero if value is None else value, None), near & bellman.active & ~sound
     policy = given.policy

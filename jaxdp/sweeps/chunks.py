@@ -1,4 +1,4 @@
-"""How many settings to run side by side, and which."""
+"""How many settings to run side by side."""
 
 import math
 from collections.abc import Iterator
@@ -6,22 +6,25 @@ from typing import Any
 
 import jax
 import jax.extend
-import numpy as np
-from jax import Array
 
-CACHE_BYTES = 2**17
-"""On a CPU, the loop state of one chunk. With its temporaries it stays in a core's own cache."""
-CPU_MEMORY_BYTES = 2**27
-"""On a CPU, the largest array of one chunk."""
-MOST_CPU_LANES = 128
-"""Beyond this a chunk is no faster, and a slow setting holds up more neighbours."""
+from jaxdp.core import stages, tiles
+
+_CPU_ARRAY_BYTES, _ACCELERATOR_ARRAY_BYTES = 2**27, 2**30
+"""The largest array that one chunk may make outside the solvers."""
 
 
-def _equations(jaxpr: Any) -> Iterator[Any]:
+def _varying(jaxpr: Any, varies: list[bool]) -> Iterator[tuple[Any, list[Any]]]:
+    """Each equation that depends on the setting, with those of its inputs that do."""
+    reached = {x for x, flag in zip(jaxpr.invars, varies, strict=True) if flag}
     for equation in jaxpr.eqns:
-        yield equation
+        flags = [isinstance(x, jax.extend.core.Var) and x in reached for x in equation.invars]
+        if not any(flags):
+            continue
+        reached.update(equation.outvars)
+        yield equation, [x for x, flag in zip(equation.invars, flags, strict=True) if flag]
         for inner in jax.extend.core.jaxprs_in_params(equation.params):
-            yield from _equations(inner)
+            is_call = equation.primitive.name in ("jit", "custom_jvp_call")
+            yield from _varying(inner, flags if is_call else [True] * len(inner.invars))
 
 
 def _bytes(variable: Any) -> int:
@@ -30,34 +33,21 @@ def _bytes(variable: Any) -> int:
     return math.prod(getattr(aval, "shape", ())) * itemsize
 
 
-def chunk_size_for(jaxpr: Any, device: Any) -> int:
-    """The lanes of one `vmap`, from the arrays that one setting makes.
+def chunk_size_for(jaxpr: Any, num_axes: int, platform: str) -> int:
+    """The lanes of one `vmap`, from what each really holds. Shared arrays do not count.
 
-    All lanes of a chunk run until its slowest ends. A CPU wants few, which fit its cache. An
-    accelerator wants as many as fit its memory.
+    The jaxpr takes the entries of one setting last.
     """
-    equations = list(_equations(jaxpr))
-    largest = max((_bytes(v) for e in equations for v in e.outvars), default=8)
-    if device.platform != "cpu":
-        memory = (device.memory_stats() or {}).get("bytes_limit", 2**33)
-        return max(1, min(memory // 64, 2**28) // max(largest, 8))
-    loops = [e for e in equations if e.primitive.name in ("while", "scan")]
-    carried = max((_bytes(v) for e in loops for v in e.outvars), default=8)
-    lanes = min(MOST_CPU_LANES, CACHE_BYTES // max(carried, 8), CPU_MEMORY_BYTES // max(largest, 8))
-    return 1 << max(lanes, 1).bit_length() - 1
-
-
-def tiled_order(count: int, shape: tuple[int, ...], lanes: int) -> np.ndarray:
-    """The numbers below `count`, ordered so that each chunk is a compact tile of the last two axes.
-
-    Settings that are near in both take about as many iterations, so few lanes wait for the others.
-    """
-    numbers = np.arange(count, dtype=np.int32)
-    band, column = numbers // (shape[-1] * math.isqrt(lanes)), numbers % shape[-1]
-    return numbers[np.lexsort((column, band))]
-
-
-def in_order(results: Array, order: np.ndarray) -> Array:
-    """Results `[chunks, lanes, ...]` for the settings in `order`, back in numerical order."""
-    places = np.argsort(order, axis=None).astype(np.int32)
-    return results.reshape(order.size, *results.shape[2:])[places]
+    vector = own = largest = 1
+    varies = [i >= len(jaxpr.invars) - num_axes for i in range(len(jaxpr.invars))]
+    for equation, inputs in _varying(jaxpr, varies):
+        made = max(map(_bytes, equation.outvars), default=1)
+        largest = max(largest, made)
+        if equation.primitive is stages.primitive:
+            batch = equation.params["call"].batch
+            vector = max(vector, batch.lane_bytes * math.prod(batch.sizes))
+            own = max(own, sum(map(_bytes, inputs)))
+        elif equation.primitive.name in ("while", "scan"):
+            vector = max(vector, made)
+    room = _CPU_ARRAY_BYTES if platform == "cpu" else _ACCELERATOR_ARRAY_BYTES
+    return max(1, min(tiles.lanes_in_a_tile(vector, own, platform), room // largest))

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import math
 import os
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -19,11 +20,13 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxdp.core import tracing
+from jaxdp.core import stages, tracing
 from jaxdp.core.checks import is_traced
+from jaxdp.core.tiles import balanced, in_order, tiled_order
 from jaxdp.core.tracing import Traced, trace
 from jaxdp.sweeps.axes import is_keys, settings_at
-from jaxdp.sweeps.chunks import chunk_size_for, in_order, tiled_order
+from jaxdp.sweeps.chunks import chunk_size_for
+from jaxdp.sweeps.demand import run_with
 
 KEPT_PROGRAMS = 32
 """Compiled code holds memory maps, of which a process may have only so many."""
@@ -51,21 +54,41 @@ def trace_setting(fn: Callable[..., Any], axes: dict[str, Any]) -> Traced:
 
 
 def run_chunks(
-    traced: Traced, axes: list[Array], chunks: Array, *, shape: tuple[int, ...]
+    traced: Traced, axes: list[Array], chunks: Array, *, shape: tuple[int, ...], compiled: int
 ) -> list[Array]:
-    """The results `[chunks, lanes, ...]` of the settings with the numbers `[chunks, lanes]`."""
+    """The results `[chunks, lanes, ...]` of the settings with the numbers `[chunks, lanes]`.
+
+    The last of them is the rare stages that were needed, and are not among those `compiled`.
+    """
+
+    def one(*setting: Array) -> list[Array]:
+        results, missed = run_with(compiled, traced.program.jaxpr, (*traced.captured, *setting))
+        return [*results, missed]
 
     def solve(numbers: Array) -> list[Array]:
         # Places beyond the end are filled with copies of the last setting.
-        settings = settings_at(axes, shape, jnp.minimum(numbers, math.prod(shape) - 1))
-        return jax.tree.leaves(jax.vmap(traced)(*settings))
+        return jax.vmap(one)(*settings_at(axes, shape, jnp.minimum(numbers, math.prod(shape) - 1)))
 
     return lax.map(solve, chunks)
 
 
-def balanced(total: int, most: int) -> int:
-    """The smallest part size that needs no more parts than `most` would."""
-    return -(-total // -(-total // most))
+class _OnDemand:
+    """A block's program, which is compiled again if a setting needs a stage that it lacks."""
+
+    def __init__(self, compile_with: Callable[[int], Any]) -> None:
+        self._compile_with, self._lock = compile_with, threading.Lock()
+        self._current = stages.NONE, compile_with(stages.NONE)
+
+    def __call__(self, *arguments: Any) -> list[Array]:
+        while True:
+            compiled, program = current = self._current
+            *results, missed = program(*arguments)
+            if not (missed := int(missed)):
+                return results
+            with self._lock:
+                if self._current is current:  # Or another thread has been here first.
+                    wider = stages.widened(compiled, missed)
+                    self._current = wider, self._compile_with(wider)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,7 +187,9 @@ def _compile(
     # One CPU device runs a small loop on one core, so there the blocks go to threads.
     workers = _cores() if len(devices) == 1 and devices[0].platform == "cpu" else 1
     ways = workers * len(devices)
-    lanes = lanes or min(chunk_size_for(function.jaxpr, devices[0]), -(-total // ways))
+    lanes = lanes or min(
+        chunk_size_for(function.jaxpr, len(axes), devices[0].platform), -(-total // ways)
+    )
     lanes = balanced(total, lanes)
     turns = -(-total // (lanes * len(devices)))
     # Enough blocks to share out and to report on, but each worth the cost of a call.
@@ -175,21 +200,20 @@ def _compile(
     block_size = turns_a_block * len(devices) * lanes
     # Neighbouring chunks cost about the same, so devices take them in rotation.
     order = tiled_order(block_size, shape, lanes).reshape(turns_a_block, len(devices) * lanes)
-    run: Callable[..., list[Array]] = functools.partial(run_chunks, shape=shape)
-    if len(devices) > 1:
-        split = PartitionSpec(None, "settings")
-        run = jax.shard_map(
-            run,
-            mesh=sharding.mesh,
-            in_specs=(everywhere, everywhere, split),
-            out_specs=split,
-            check_vma=False,
-        )
 
-    def block(captured: tuple[Array, ...], axes: list[Array], number: Array) -> list[Array]:
-        results = run(Traced(function, captured), axes, number * block_size + order)
-        return [in_order(x, order) for x in results]
+    def compile_with(compiled: int) -> Any:
+        run: Callable[..., Any] = functools.partial(run_chunks, shape=shape, compiled=compiled)
+        if len(devices) > 1:
+            split = PartitionSpec(None, "settings")
+            specs = {"in_specs": (everywhere, everywhere, split), "out_specs": split}
+            run = jax.shard_map(run, mesh=sharding.mesh, **specs, check_vma=False)
 
-    jitted = jax.jit(block, in_shardings=sharding, out_shardings=sharding)
-    compiled = jitted.lower(captured, list(axes), np.int32(0)).compile()
+        def block(captured: tuple[Array, ...], axes: list[Array], number: Array) -> list[Array]:
+            *results, missed = run(Traced(function, captured), axes, number * block_size + order)
+            return [*(in_order(x, order) for x in results), stages.union(missed)]
+
+        jitted = jax.jit(block, in_shardings=sharding, out_shardings=sharding)
+        return jitted.lower(captured, list(axes), np.int32(0)).compile()
+
+    compiled = _OnDemand(compile_with)
     return Program(compiled, (), function.outputs, shape, block_size, min(workers, blocks))

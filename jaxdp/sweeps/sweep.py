@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdp.core.checks import Input, check_count, check_memory, is_traced
+from jaxdp.core.tiles import balanced, in_order, tiled_order
 from jaxdp.core.tracing import Traced
-from jaxdp.sweeps.axes import check_axes, settings_shape
-from jaxdp.sweeps.chunks import chunk_size_for, in_order, tiled_order
-from jaxdp.sweeps.program import Program, balanced, compile_sweep, run_chunks, trace_setting
+from jaxdp.sweeps.axes import check_axes, settings_at, settings_shape
+from jaxdp.sweeps.chunks import chunk_size_for
+from jaxdp.sweeps.program import Program, compile_sweep, trace_setting
 from jaxdp.sweeps.progress import progress_bar
 
 _COPIES = 2
@@ -98,8 +99,13 @@ def _inline(traced: Traced, axes: list[Any], shape: tuple[int, ...], chunk_size:
     total, outputs = math.prod(shape), traced.program.outputs
     if not total:
         return jax.tree.map(lambda x: jnp.zeros(shape + x.shape, x.dtype), outputs)
-    lanes = balanced(total, chunk_size or chunk_size_for(traced.program.jaxpr, jax.devices()[0]))
+    most = chunk_size or chunk_size_for(traced.program.jaxpr, len(axes), jax.default_backend())
+    lanes, axes = balanced(total, most), list(map(jnp.asarray, axes))
     order = tiled_order(-(-total // lanes) * lanes, shape, lanes).reshape(-1, lanes)
-    results = run_chunks(traced, list(map(jnp.asarray, axes)), jnp.asarray(order), shape=shape)
+
+    def solve(numbers: jax.Array) -> Any:
+        return jax.tree.leaves(jax.vmap(traced)(*settings_at(axes, shape, numbers)))
+
+    results = jax.lax.map(solve, jnp.asarray(np.minimum(order, total - 1)))
     leaves = [in_order(x, order)[:total].reshape(shape + x.shape[2:]) for x in results]
     return jax.tree.unflatten(jax.tree.structure(outputs), leaves)

@@ -9,9 +9,9 @@ import numpy as np
 
 import jaxdp
 from jaxdp import Status
+from jaxdp.algorithms.adaptive import Adaptive
 from jaxdp.core.checks import Checks
 from jaxdp.solvers import driver
-from jaxdp.algorithms.adaptive import Adaptive
 from tests import exact
 
 S, A, K = 4, 3, 3
