@@ -76,7 +76,7 @@ class Bounds(NamedTuple):
         least, most = mdp.reward_range()
         highest, size = peaks(jnp.where(mdp.terminal, -jnp.inf, most), jnp.maximum(-least, most))
         relative, bonus = mdp.relative_error, rule.largest_bonus(mdp.num_actions)
-        absolute = jnp.max(mdp.reward_error) + rule.rounding(mdp.num_actions)
+        absolute = mdp.reward_error + rule.rounding(mdp.num_actions)
         cost = -highest * (1 - relative) - bonus - absolute
         size = jnp.maximum(size, bonus)
         return cls(bellman.discount.complement, mdp.has_end, size, cost, relative, absolute)

@@ -14,19 +14,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp import linear
 from jaxdp.bellman.equation import Bellman
 from jaxdp.certificate.bounds import rounded_up
 from jaxdp.certificate.stop import Tolerance
 from jaxdp.core.lanes import repeat
-from jaxdp.core.reductions import norm, peak, roundoff, top
+from jaxdp.core.reductions import norm, top
 
 SHORT_HORIZON = 1000
 """Up to this horizon, backups alone bring a bound down. Beyond it they start from `enclose`."""
-_MOST_BACKUPS = 2**16
+MOST_BACKUPS = 2**16
 """A horizon's worth gains a factor of e, so over a short horizon these gain 10^28."""
-_ENCLOSING_WORK, _FEWEST_BACKUPS = 2**28, 1024
-"""The multiply-adds that `enclose` may spend, unless they would be fewer backups than this."""
 _LIKELY = 16
 """An action that is this many times the largest bonus behind has no weight in a soft policy."""
 
@@ -48,43 +45,6 @@ class Errors(NamedTuple):
         """How far off each state is, and may be. By default the policy's loss counts too."""
         off = self.below + self.above if tolerance.tol is None else self.bound
         return off, tolerance.allowed(self.scale, largest)
-
-
-def enclose(bellman: Bellman, value: Array, policy: Array) -> Errors:
-    """Bounds that need no contraction: some U with `T U <= U`, and L with `T_pi L >= L`.
-
-    No policy can beat U, and a policy that ends earns at least L. Both are checked directly,
-    rounding included, so neither trusts the algorithm or the linear solve that suggests them.
-    """
-    mdp, unit = bellman.mdp, roundoff(value)
-
-    def earned(table: Array) -> Array:
-        return bellman.rule.earned(table, policy, mdp.terminal)
-
-    advantages, rounding = bellman.advantages(value), bellman.rounding(value)
-    high, low = bellman.best(advantages + rounding), earned(advantages - rounding)
-    # What each step may be off, and the rounding of U or L itself here and at the next state.
-    slack = jnp.maximum(high, -low).clip(min=0) + 2 * unit * abs(value)
-    system = bellman.system(policy)
-    guess = linear.solve(system._replace(rewards=slack / unit), active=bellman.active).x * unit
-    guess = jnp.where(jnp.isfinite(guess), guess, 0).clip(min=0)
-    scale = system.magnitude(value) + jnp.clip(norm(value), jnp.finfo(value.dtype).tiny, 1)
-    width = 4 * scale * peak(guess / scale)
-
-    def widen(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        both = lower, upper = state[0]
-        advantages, rounding = (jax.vmap(f)(both) for f in (bellman.advantages, bellman.rounding))
-        least, excess = earned(advantages[0] - rounding[0]), advantages[1] + rounding[1]
-        step = slack + 2 * unit * abs(both).max(0)
-        lower = jnp.where(least >= 0, lower, lower + least - step)
-        new = jnp.stack([lower, bellman.raised(upper, excess, step, width)])
-        return new, (new != both).any() | jnp.isnan(excess).any()
-
-    budget = min(_MOST_BACKUPS, max(_FEWEST_BACKUPS, _ENCLOSING_WORK // mdp.work))
-    start = jnp.stack([value - guess, value + guess]), bellman.active
-    (lower, upper), failed = repeat(lambda n, state: state[1] & (n < budget), widen, start)
-    gaps = (rounded_up(jnp.where(failed, jnp.inf, x)) for x in (value - lower, upper - value))
-    return Errors(*gaps, jnp.zeros_like(value))
 
 
 def backed_up(bellman: Bellman, value: Array, policy: Array, gaps: Array, later: Errors) -> Errors:
@@ -119,10 +79,10 @@ def tighten(
         new = Errors(*map(jnp.fmin, old[:2], new[:2]), jnp.fmax(old.scale, new.scale))
         (was_off, was_allowed), (off, allowed) = (x.beside(tolerance, largest) for x in (old, new))
         gain = was_off - off + allowed - was_allowed
-        return new, (off <= allowed).all(), (gain * _MOST_BACKUPS > off + allowed).any()
+        return new, (off <= allowed).all(), (gain * MOST_BACKUPS > off + allowed).any()
 
     def unfinished(n: Array, state: tuple[Errors, Array, Array]) -> Array:
-        return bellman.active & ~state[1] & state[2] & (n < _MOST_BACKUPS)
+        return bellman.active & ~state[1] & state[2] & (n < MOST_BACKUPS)
 
     errors, holds, _ = repeat(unfinished, back_up, (errors, jnp.bool_(False), jnp.bool_(True)))
     return errors, holds & (largest < jnp.inf)

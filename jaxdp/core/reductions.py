@@ -19,6 +19,11 @@ def top(table: Array) -> Array:
     return functools.reduce(jnp.maximum, table) if len(table) <= UNROLL else table.max(axis=0)
 
 
+def larger(a: Array, b: Array) -> Array:
+    """The maximum in one instruction. `jnp.maximum` spends several on NaN."""
+    return jnp.where(a > b, a, b)
+
+
 def total(table: Array) -> Array:
     """The sum over the leading axis."""
     return functools.reduce(jnp.add, table) if len(table) <= UNROLL else table.sum(axis=0)
@@ -65,12 +70,13 @@ def peaks(*arrays: Array) -> tuple[Array, ...]:
     clean = tuple(jnp.where(jnp.isnan(x), jnp.inf, x) for x in arrays)
     lowest = tuple(np.array(-np.inf, x.dtype) for x in arrays)
 
-    def larger(xs: tuple[Array, ...], ys: tuple[Array, ...]) -> tuple[Array, ...]:
-        if len(xs) == 1:  # The only form that can be reduced across devices.
-            return (lax.max(xs[0], ys[0]),)
-        return tuple(lax.select(x > y, x, y) for x, y in zip(xs, ys, strict=True))
+    return lax.reduce(clean, lowest, _each_larger, tuple(range(arrays[0].ndim)))
 
-    return lax.reduce(clean, lowest, larger, tuple(range(arrays[0].ndim)))
+
+def _each_larger(xs: tuple[Array, ...], ys: tuple[Array, ...]) -> tuple[Array, ...]:
+    if len(xs) == 1:  # The only form that can be reduced across devices.
+        return (lax.max(xs[0], ys[0]),)
+    return tuple(lax.select(x > y, x, y) for x, y in zip(xs, ys, strict=True))
 
 
 def peak(array: Array) -> Array:

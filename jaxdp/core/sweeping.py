@@ -1,15 +1,66 @@
-"""The inner loop of every sweeping algorithm."""
+"""The inner loop of every sweeping algorithm, laid out for the machine that runs it.
 
+`vmap` would put its lanes on the first axis. Here they are the last, so that a vector instruction
+works on one state of many lanes, and one successor's index or one wall's test serves them all.
+"""
+
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
+Kernel = Callable[[Any, Array], Array]
+"""One sweep: `kernel(tables, value)`."""
 
-def sweeps(
-    step: Callable[[Any, Array, Any], Array], mdp: Any, value: Array, gamma: Any, count: Array | int
-) -> Array:
-    """`value = step(mdp, value, gamma)`, `count` times."""
-    if isinstance(count, int) and count == 1:
-        return step(mdp, value, gamma)
-    return lax.fori_loop(0, count, lambda _, v: step(mdp, v, gamma), value)
+
+def sweeps(kernel: Kernel, tables: Any, value: Array, count: Array | int) -> Array:
+    """`value = kernel(tables, value)`, `count` times. A fixed count needs no wait for the host."""
+    if isinstance(count, int) and count <= 1:
+        return kernel(tables, value) if count else value
+    unroll = isinstance(count, int)
+
+    def sweep(_: Array, value: Array) -> Array:
+        new = kernel(tables, value)
+        # Or XLA would fuse unrolled sweeps, and compute each value again for all that read it.
+        return lax.optimization_barrier(new) if unroll else new
+
+    return lax.fori_loop(0, count, sweep, value, unroll=unroll or None)
+
+
+def wide_sweeps(kernel: Kernel, tables: Any, value: Array, count: Array | int) -> Array:
+    """`sweeps`, for a kernel that also takes a last axis of lanes on the value and on its tables.
+
+    That axis has length 1 in a table which all lanes share. Integer tables do not get it. The
+    kernel must capture no arrays.
+    """
+    fixed = count if isinstance(count, int) else None
+    return _with_lanes_last(kernel, fixed)(tables, value, count if fixed is None else None)
+
+
+@functools.cache
+def _with_lanes_last(kernel: Kernel, fixed: int | None) -> Callable[..., Array]:
+    def plainly(tables: Any, value: Array, count: Array | None) -> Array:
+        return sweeps(kernel, tables, value, fixed if count is None else count)  # type: ignore[arg-type]
+
+    run = jax.custom_batching.custom_vmap(plainly)
+
+    @run.def_vmap
+    def widely(size: int, varies: Any, tables: Any, value: Array, count: Any) -> tuple[Array, bool]:
+        def is_index(x: Array) -> bool:
+            return jnp.issubdtype(x.dtype, jnp.integer)
+
+        def widen(x: Array, has_lanes: bool) -> Array:
+            return jnp.moveaxis(x, 0, -1) if has_lanes else x if is_index(x) else x[..., None]
+
+        own = zip(jax.tree.leaves((tables, count)), jax.tree.leaves(varies[::2]), strict=True)
+        # With one lane XLA would vectorise over that, and not over the states.
+        if size == 1 or any(has_lanes and is_index(x) for x, has_lanes in own):
+            axes = jax.tree.map(lambda has_lanes: 0 if has_lanes else None, tuple(varies))
+            return jax.vmap(plainly, axes)(tables, value, count), True
+        wide = jnp.broadcast_to(widen(value, varies[1]), (value.shape[-1], size))
+        return plainly(jax.tree.map(widen, tables, varies[0]), wide, count).T, True
+
+    return run

@@ -100,7 +100,7 @@ class MDP(abc.ABC):
 
         @default
         def reward_error(self) -> Any:
-            """The rounding in `rewards` from gains and losses that cancel: a number or `[A, S]`."""
+            """The rounding in `rewards` from gains and losses that cancel, at its largest."""
             return np.zeros((), self.dtype)
 
         @default
@@ -169,6 +169,11 @@ class MDP(abc.ABC):
         """How far rounding can move an expectation. Each term is rounded in two sums."""
         return (2 * self.row_length + 8) * roundoff(self.start)
 
+    @property
+    def reward_errors(self) -> Array:
+        """`[A, S]`, the `reward_error` of each entry."""
+        return jnp.where(self.rewards == 0, 0, self.reward_error)
+
     def may_gain(self) -> bool:
         """False only if it is known, while tracing, that no reward is positive."""
         return is_traced(self.rewards) or bool((np.asarray(self.rewards) > 0).any())
@@ -183,7 +188,7 @@ class MDP(abc.ABC):
 
     def backups(self, value: Array, gamma: Array, count: Array | int) -> Array:
         """`count` backups in a row."""
-        return sweeps(type(self).backup, self, value, gamma, count)
+        return sweeps(lambda _, v: self.backup(v, gamma), None, value, count)
 
     def relax(self, value: Array, gamma: Array, count: Array | int) -> Array:
         """`count >= 1` passes of backups, in whichever order gets nearest to V*."""

@@ -50,9 +50,15 @@ class Chain(View):
 
     @property
     def reward_error(self) -> Array:
-        error = self.mdp.reward_error
-        error = self._mix(error) if jnp.ndim(error) else error
-        return error + (0 if self.policy.ndim == 1 else self._mean_reward()[1])
+        return self.mdp.reward_error + (0 if self.policy.ndim == 1 else self._mean_reward()[1])
+
+    @property
+    def reward_errors(self) -> Array:
+        mixed = self._mix(self.mdp.reward_errors)
+        if self.policy.ndim == 1:
+            return mixed
+        size = self._mix(jnp.where(self.mdp.available, abs(self.mdp.rewards), 0))
+        return mixed + jnp.minimum(self._mean_reward()[1], 2 * self.relative_error * size)
 
     @property
     def ending(self) -> Array:

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxdp.core.checks import is_traced
 from jaxdp.core.reductions import peaks, roundoff
+from jaxdp.core.sweeping import wide_sweeps
 from jaxdp.models import checkerboard, stencil
 from jaxdp.models.base import MDP, STATIC, model
 from jaxdp.models.outcomes import Outcomes
@@ -18,6 +19,10 @@ MOVES = ((-1, 0), (1, 0), (0, -1), (0, 1))
 """The change in (row, column) for up, down, left and right."""
 WAYS = ((0, 2, 3), (1, 2, 3), (2, 0, 1), (3, 0, 1))
 """For each action, the move that it means and the two to its sides."""
+
+
+_CANCELLING_ROUNDINGS = 32
+"""What `mean_reward` allows for three terms: 16 roundings of twice the part that cancels."""
 
 
 def _by_action(up: Array, down: Array, left: Array, right: Array) -> Array:
@@ -101,15 +106,19 @@ class GridMDP(MDP):
     def backup(self, value: Array, gamma: Array) -> Array:
         return self._best(self.cell_rewards + gamma * value)
 
-    def relax(self, value: Array, gamma: Array, count: Array) -> Array:
+    def relax(self, value: Array, gamma: Array, count: Array | int) -> Array:
         tables = self.can_move, self.terminal, self.cell_rewards
         worth = self.cell_rewards + gamma * value
         worth = checkerboard.sweep_worth(worth, *tables, self.slip, gamma, self.cols, count - 1)
         return self._best(worth)
 
-    def backups(self, value: Array, gamma: Array, count: Array) -> Array:
-        inputs = value, self.can_move, self.terminal, self.cell_rewards, self.slip, gamma, count
-        return stencil.backups(self.cols)(stencil.Stencil(*(x[..., None] for x in inputs)))[:, 0]
+    def backups(self, value: Array, gamma: Array, count: Array | int) -> Array:
+        tables = stencil.Stencil(self.can_move, self.terminal, self.cell_rewards, self.slip, gamma)
+        worth = self.cell_rewards + gamma * value
+        if isinstance(count, int) and count <= 1:
+            return self._best(worth) if count else value
+        worth = wide_sweeps(stencil.worth_sweep(self.cols), tables, worth, count - 1)
+        return jnp.where(count > 0, self._best(worth), value)
 
     def reward_range(self) -> tuple[Array, Array]:
         zero = jnp.zeros_like(self.cell_rewards)
@@ -123,9 +132,14 @@ class GridMDP(MDP):
 
     @property
     def reward_error(self) -> Array:
-        # No more can cancel than the smaller of the largest gain and the largest loss.
         gain, loss = peaks(self.cell_rewards, -self.cell_rewards)
-        return 32 * roundoff(gain) * jnp.maximum(jnp.minimum(gain, loss), 0)
+        return _CANCELLING_ROUNDINGS * roundoff(gain) * jnp.maximum(jnp.minimum(gain, loss), 0)
+
+    @property
+    def reward_errors(self) -> Array:
+        # No more can cancel than the smaller of the expected gain and the expected loss.
+        gain, loss = (self.expect(jnp.maximum(sign * self.cell_rewards, 0)) for sign in (1, -1))
+        return _CANCELLING_ROUNDINGS * roundoff(gain) * jnp.minimum(gain, loss)
 
     @property
     def available(self) -> Array:

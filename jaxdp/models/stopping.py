@@ -56,9 +56,8 @@ class Stoppable(View):
         return self.mdp.has_end | self.available[-1].any()
 
     @property
-    def reward_error(self) -> Array:
-        error = self.mdp.reward_error
-        return _with_stop(error, 0) if jnp.ndim(error) else error
+    def reward_errors(self) -> Array:
+        return _with_stop(self.mdp.reward_errors, 0)
 
     def expect(self, value: Array) -> Array:
         return _with_stop(self.mdp.expect(value), 0)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdp.bellman.equation import Bellman
-from jaxdp.certificate import statewise, ties
+from jaxdp.certificate import enclosure, statewise, ties
 from jaxdp.certificate.bounds import Bounds, Ranges, rounded_up
 from jaxdp.certificate.stop import NEGLIGIBLE, Tolerance
 from jaxdp.core.lanes import select, when
@@ -79,7 +79,7 @@ def certify(problem: Problem, progress: Progress, may_enclose: bool) -> Progress
     if may_enclose:
         is_long = progress.pending.enclosing
         long = problem.bellman(is_long)
-        enclosed = when(is_long, lambda: statewise.enclose(long, value, policy), errors)
+        enclosed = when(is_long, lambda: enclosure.enclose(long, value, policy), errors)
         errors = jax.tree.map(jnp.minimum, errors, enclosed)
     errors, holds = statewise.tighten(bellman, value, policy, errors, tolerance)
 
