@@ -5,6 +5,7 @@ import importlib.metadata
 import os
 
 # The tests' models are tiny, so compiling is nearly all of their time. These flags make it quicker.
+# They also change how sums round, so `XLA_FLAGS= pytest` runs the code that users get.
 _FLAGS = (
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
     "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=1000000"
@@ -12,6 +13,8 @@ _FLAGS = (
 if importlib.metadata.version("jaxlib").startswith("0.10."):
     _FLAGS += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", _FLAGS)
+# Otherwise the first worker would take most of a GPU's memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("MPLBACKEND", "Agg")
 
 import jax  # noqa: E402

@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+LARGEST_EXACT = 16
+"""Chains with more states are solved to 50 digits, as elimination in rationals would be slow."""
+
 
 class Lists(NamedTuple):
     """The arguments of `sparse_mdp`."""
@@ -22,6 +25,8 @@ class Lists(NamedTuple):
 class Row(NamedTuple):
     moves: dict
     reward: Fraction
+    size: Fraction = Fraction(0)
+    """The expected |reward|."""
 
 
 def rows_of(lists):
@@ -36,7 +41,9 @@ def rows_of(lists):
             for p, to, done in zip(chances, lists.next_states[s, a], lists.done[s, a], strict=True):
                 if p and not done:
                     moves[int(to)] = moves.get(int(to), 0) + p
-            table[s][int(a)] = Row(moves, Fraction(float(lists.rewards[s, a])))
+            rewards = np.broadcast_to(lists.rewards[s, a], len(chances))
+            paid = [p * Fraction(float(r)) for p, r in zip(chances, rewards, strict=True)]
+            table[s][int(a)] = Row(moves, sum(paid), sum(map(abs, paid)))
         table[s] = table[s] or {0: Row({}, Fraction(0))}
     return table
 
@@ -53,32 +60,80 @@ def _solve(matrix, vector):
     return [row[-1] for row in rows]
 
 
-def _gain(chain, members):
-    members = sorted(members)
-    balance = [[(s == t) - chain[s].moves.get(t, 0) for s in members] for t in members[1:]]
-    shares = _solve([*balance, [1] * len(members)], [0] * len(balance) + [1])
-    return sum(share * chain[s].reward for share, s in zip(shares, members, strict=True))
+def _refined(chain, gamma):
+    """A large chain's values to 50 digits: float corrections to an exact residual."""
+    matrix = np.eye(len(chain))
+    for s, row in enumerate(chain):
+        for t, p in row.moves.items():
+            matrix[s, t] = (s == t) - gamma * p
+    inverse, value = np.linalg.inv(matrix), [Fraction(0)] * len(chain)
+    for _ in range(20):
+        residual = [q_value(row, value, gamma) - v for row, v in zip(chain, value, strict=True)]
+        step = inverse @ np.array(residual, float)
+        value = [v + Fraction(x) for v, x in zip(value, step.tolist(), strict=True)]
+        if abs(step).max() <= 1e-50 * max(map(abs, value)):
+            return value
+    raise ArithmeticError("the chain is too nearly singular to refine")
+
+
+def reach(successors):
+    """The states that each state can reach, itself included."""
+    ahead = [{s} for s in range(len(successors))]
+    for _, s in itertools.product(range(len(successors)), repeat=2):
+        ahead[s] = ahead[s].union(*(ahead[t] for t in successors[s]))
+    return ahead
+
+
+def closed_classes(chain):
+    """The sets of states that a chain never leaves, each as `{state: long-run share}`."""
+    ahead = reach([row.moves for row in chain])
+    for s, members in enumerate(map(sorted, ahead)):
+        is_closed = all(s in ahead[t] and sum(chain[t].moves.values()) == 1 for t in members)
+        if is_closed and s == members[0]:
+            balance = [[(u == t) - chain[u].moves.get(t, 0) for u in members] for t in members[1:]]
+            shares = _solve([*balance, [1] * len(members)], [0] * len(balance) + [1])
+            yield dict(zip(members, shares, strict=True))
+
+
+def _completed(chain, known, gamma, rewards):
+    rest = [s for s in range(len(chain)) if s not in known]
+    matrix = [[(s == t) - gamma * chain[s].moves.get(t, 0) for t in rest] for s in rest]
+    known = known | dict(zip(rest, _solve(matrix, [rewards[s] for s in rest]), strict=True))
+    return [known[s] for s in range(len(chain))]
 
 
 def chain_value(chain, gamma):
-    """One Row a state -> values. `inf` gains forever, `-inf` pays forever, NaN has no limit."""
-    states, known = range(len(chain)), {}
+    """One Row a state -> values. `inf` gains forever, `-inf` may pay forever, NaN has no limit.
+
+    Above `LARGEST_EXACT` states the chain must surely end at gamma 1.
+    """
+    if len(chain) > LARGEST_EXACT:
+        return _refined(chain, gamma)
+    known = {}
     if gamma == 1:
-        ahead = [{s} for s in states]
-        for _, s in itertools.product(states, states):
-            ahead[s] = ahead[s].union(*(ahead[t] for t in chain[s].moves))
-        for s in states:
-            if all(s in ahead[t] and sum(chain[t].moves.values()) == 1 for t in ahead[s]):
-                gain = _gain(chain, ahead[s])
-                is_free = not any(chain[t].reward for t in ahead[s])
-                known[s] = 0 if is_free else math.copysign(math.inf, gain) if gain else math.nan
-        for s in states:
-            if lost := [known[t] for t in ahead[s] if known.get(t, 0) != 0]:
-                known[s] = sum(lost)
-    rest = [s for s in states if s not in known]
-    matrix = [[(s == t) - gamma * chain[s].moves.get(t, 0) for t in rest] for s in rest]
-    known.update(zip(rest, _solve(matrix, [chain[s].reward for s in rest]), strict=True))
-    return [known[s] for s in states]
+        for shares in closed_classes(chain):
+            gain = sum(share * chain[s].reward for s, share in shares.items())
+            is_free = not any(chain[s].reward for s in shares)
+            total = 0 if is_free else math.copysign(math.inf, gain) if gain else math.nan
+            known.update(dict.fromkeys(shares, total))
+        for s, ahead in enumerate(reach([row.moves for row in chain])):
+            if lost := [known[t] for t in ahead if known.get(t, 0) != 0]:
+                known[s] = -math.inf if -math.inf in lost else sum(lost)
+    return _completed(chain, known, gamma, [row.reward for row in chain])
+
+
+def chain_gains(chain):
+    """The reward per step from each state of a chain that never ends."""
+    known = {}
+    for shares in closed_classes(chain):
+        known.update(dict.fromkeys(shares, sum(p * chain[s].reward for s, p in shares.items())))
+    inflow = [sum(p * known.get(t, 0) for t, p in row.moves.items()) for row in chain]
+    return _completed(chain, known, 1, inflow)
+
+
+def chains(table):
+    """The chain of every deterministic policy."""
+    return itertools.product(*(rows.values() for rows in table))
 
 
 def policy_value(table, policy, gamma):
@@ -94,17 +149,19 @@ class Answer(NamedTuple):
 
 
 def optimum(table, gamma):
-    if gamma < 1:
+    """The best values. Above `LARGEST_EXACT` states, every policy must end at gamma 1."""
+    if gamma < 1 or len(table) > LARGEST_EXACT:
         chain = [next(iter(rows.values())) for rows in table]
         while True:
             value = chain_value(chain, gamma)
-            q = [{a: q_value(row, value, gamma) for a, row in rows.items()} for rows in table]
-            if all(max(qs.values()) == v for qs, v in zip(q, value, strict=True)):
+            slack, is_stable = resolution(value), True
+            for s, rows in enumerate(table):
+                best = max(rows.values(), key=lambda row, v=value: q_value(row, v, gamma))
+                if q_value(best, value, gamma) > value[s] + slack:
+                    chain[s], is_stable = best, False
+            if is_stable:
                 return Answer(value)
-            chain = [rows[max(qs, key=qs.get)] for rows, qs in zip(table, q, strict=True)]
-    values = [
-        chain_value(chain, 1) for chain in itertools.product(*(rows.values() for rows in table))
-    ]
+    values = [chain_value(chain, 1) for chain in chains(table)]
     flat = [v for value in values for v in value]
     can_end = any(sum(row.moves.values()) < 1 for rows in table for row in rows.values())
     return Answer(
@@ -116,6 +173,11 @@ def optimum(table, gamma):
         cancelling=any(v != v for v in flat),
         has_end=can_end or any(abs(v) < math.inf for v in flat),
     )
+
+
+def resolution(value):
+    """How far these values, from `chain_value`, may be from exact."""
+    return max(map(abs, value)) / 10**45 if len(value) > LARGEST_EXACT else 0
 
 
 def q_value(row, value, gamma):

@@ -1,18 +1,16 @@
 """Small models of one shape, so that each solver is compiled once for every case."""
 
 import functools
-import math
-from fractions import Fraction
 
 import jax
 import numpy as np
 
 import jaxdp
-from jaxdp import Status
 from jaxdp.algorithms.adaptive import Adaptive
 from jaxdp.core.checks import Checks
 from jaxdp.solvers import driver
 from tests import exact
+from tests.contracts import oracle
 
 S, A, K = 4, 3, 3
 END = None
@@ -68,28 +66,7 @@ def run(name, lists, gamma, **options):
     return jax.device_get(_traced(name, lists, lists.rewards.dtype.type(gamma), options))
 
 
-def audit(lists, gamma, solution, answer=None):
-    """Hold a solution to contracts 1, 3 and 4. Returns its exact error, if it has one."""
-    gamma = Fraction(float(lists.rewards.dtype.type(gamma)))
-    table = exact.rows_of(lists)
-    answer = answer or exact.optimum(table, gamma)
-    status, bound = Status(int(solution.status)), float(solution.error_bound)
-    assert solution.converged == (status == Status.CONVERGED)
-    assert (status == Status.INVALID_INPUT) == (not answer.has_end)
-    if not answer.has_end or answer.unbounded or status == Status.UNBOUNDED:
-        assert bound == math.inf
-        assert not solution.converged
-        assert status != Status.UNBOUNDED or answer.unbounded
-        return None
-    if bound == math.inf:
-        assert not solution.converged
-        return None
-    error = exact.distance(solution.value, answer.value)
-    assert error <= bound
-    assert (solution.value[lists.terminal] == 0).all()
-    assert lists.action_mask[np.arange(S), solution.policy][~lists.terminal].all()
-    if solution.converged:
-        earned = exact.policy_value(table, solution.policy, gamma)
-        for best, own in zip(answer.value, earned, strict=True):
-            assert best == -math.inf or best - own <= 6 * bound
-    return error
+def audit(lists, gamma, solution):
+    """Hold a solution from `run`, which may have been cut short, to the contracts."""
+    truth = oracle.Optimal(lists, float(lists.rewards.dtype.type(gamma)))
+    assert not oracle.faults(truth, solution, is_limited=True)

@@ -1,23 +1,9 @@
-"""Hypothesis strategies for awkward small models.
+"""Seeded awkward models: masks, ends, ties, free cycles, rare moves and rewards of mixed scales."""
 
-`python -m tests.contracts.random_models 20000` audits that many, and prints what it found.
-"""
-
-import collections
-import statistics
-import sys
-from fractions import Fraction
-
-import hypothesis
-import jax
 import numpy as np
-from hypothesis import strategies as st
 
-from jaxdp import Status
-from tests import exact
-from tests.contracts.harness import END, SOLVERS, A, K, S, audit, run, small
+from tests.exact import Lists
 
-GAMMAS = [0.0, 0.3, 0.5, 0.9, 0.99, 0.999, 0.9999, 1 - 1e-9, 1.0, 1.0, 1.0, 1.0]
 PALETTES = [
     [0, 0, 1],
     [0, 0, -1],
@@ -28,69 +14,53 @@ PALETTES = [
     [1e6, -3e6, -1, 0],
     [1, 0.7, -1e9],
     [-1e-6, -1, -1e3, 0],
+    [-1, -1.01, -0.3, -1e15],
+    [1, 0.999, 0.5, 1e15],
+    [1e15, -1e15, -1, -1.5],
+    [1e7, -1e7, -0.1, -0.2],
 ]
+WEIGHTS = [1, 1, 2, 3, 7, 1e-3]
 
 
-@st.composite
-def models(draw, dtype):
-    """Lists and a gamma: masks, terminals, `done`, ties, free cycles, rare moves, mixed scales."""
-    size = draw(st.integers(1, S))
-    reward = st.sampled_from(draw(st.sampled_from(PALETTES)))
-    if draw(st.integers(0, 3)) == 0:
-        reward = st.integers(-3000, 1000).map(lambda n: n / 1000)
-    successor = st.sampled_from([*range(size), *[END] * draw(st.integers(0, 1))])
-    weights = st.dictionaries(
-        successor, st.sampled_from([1, 1, 2, 3, 7, 1e-3]), min_size=1, max_size=K
-    )
-    moves = weights.map(lambda w: {to: x / sum(w.values()) for to, x in w.items()})
-    actions = st.lists(st.tuples(reward, moves), min_size=1, max_size=A)
-    states = [[] if draw(st.integers(0, 5)) == 5 else draw(actions) for _ in range(size)]
-    return small(*states, dtype=dtype), draw(st.sampled_from(GAMMAS))
+def _lists(rng, next_states, weights, rewards, done, terminal, dtype):
+    mask = rng.random(weights.shape[:2]) < 0.7
+    mask[np.arange(len(mask)), rng.integers(mask.shape[1], size=len(mask))] = True
+    chances = (weights / weights.sum(-1, keepdims=True)).astype(dtype)
+    return Lists(next_states.astype(np.int32), chances, rewards.astype(dtype), done, terminal, mask)
 
 
-def for_models(dtype, count, check):
-    """Call `check(lists, gamma)` on the same `count` models every time."""
-    settings = hypothesis.settings(
-        max_examples=count,
-        deadline=None,
-        database=None,
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
-    hypothesis.seed(0)(settings(hypothesis.given(models(dtype))(lambda case: check(*case))))()
+def small(rng, dtype, *, may_end=True, shape=(4, 3, 3)):
+    """A model with rewards `[S, A, K]`, which differ within a row in a quarter of the models."""
+    states, actions, length = shape
+    next_states = rng.integers(states, size=shape)
+    if rng.random() < 0.5:  # Then a huge value in an early state cannot reach the later ones.
+        next_states = np.maximum(next_states, np.arange(states)[:, None, None])
+    used = np.arange(length) < rng.integers(1, length + 1, (states, actions, 1))
+    weights = rng.choice(WEIGHTS, shape) * used
+    drawn = shape if rng.random() < 0.25 else (states, actions, 1)
+    rewards = rng.choice(PALETTES[rng.integers(len(PALETTES))], drawn)
+    if rng.random() < 0.25:
+        sizes = 10.0 ** (rng.integers(16, size=(states, 1, 1)) * rng.integers(2))
+        rewards = sizes * rng.integers(-3000, 1000, drawn) / 1000
+    done = rng.random(shape) < may_end * rng.choice([0, 0.25])
+    terminal = rng.random(states) < may_end / 6
+    return _lists(rng, next_states, weights, np.broadcast_to(rewards, shape), done, terminal, dtype)
 
 
-def main(count):
-    jax.config.update("jax_enable_x64", True)
-    for dtype in (np.float64, np.float32):
-        statuses, ratios, violations = collections.Counter(), [], []
-
-        def check(
-            lists, gamma, dtype=dtype, statuses=statuses, ratios=ratios, violations=violations
-        ):
-            answer = exact.optimum(exact.rows_of(lists), Fraction(float(dtype(gamma))))
-            for name in SOLVERS:
-                solution = run(name, lists, gamma)
-                statuses[name, Status(int(solution.status)).name] += 1
-                try:
-                    if error := audit(lists, gamma, solution, answer):
-                        ratios.append(float(solution.error_bound) / float(error))
-                except AssertionError:
-                    violations.append((name, gamma, lists))
-
-        for_models(dtype, count // 2, check)
-        print(
-            f"{dtype.__name__}: {statuses.total() // len(SOLVERS)} models, "
-            f"{len(violations)} violations"
-        )
-        print(f"  median bound / error: {statistics.median(ratios):.3g}")
-        for name in SOLVERS:
-            print(
-                f"  {name}:",
-                {status: n for (solver, status), n in statuses.items() if solver == name},
-            )
-        for violation in violations[:3]:
-            print(violation)
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]))
+def large(rng, dtype, states):
+    """Four blocks, each with its own scale, which mix well or are rings. Every policy ends."""
+    shape, size = (states, 2, 3), states // 4
+    block, place = np.divmod(np.arange(states)[:, None, None], size)
+    is_ring = (rng.random(4) < 0.5)[block]
+    moves = np.where(is_ring, rng.integers(-2, 3, shape), rng.integers(size, size=shape))
+    moves[:, :, 0] = 1
+    next_states = block * size + (place + moves) % size
+    leaves = rng.random(shape) < 0.02
+    leaves[:, :, 0] = False
+    next_states = np.where(leaves & (block == 0), next_states + size, next_states)
+    done = np.zeros(shape, bool)
+    done[::5, :, 0] = True
+    sizes = np.sort(10.0 ** rng.choice([0, 0, 3, 9, 15], 4))[::-1][block]
+    rewards = sizes * (rng.normal(size=(states, 2, 1)) - rng.choice([0, 4]))
+    weights, terminal = rng.choice(WEIGHTS[:-1], shape), np.zeros(states, bool)
+    return _lists(rng, next_states, weights, np.broadcast_to(rewards, shape), done, terminal, dtype)

@@ -8,7 +8,6 @@ import pytest
 from jaxdp import Status
 from tests.contracts import harness
 from tests.contracts.harness import END, EXACT_SOLVERS, SOLVERS, audit, run, small
-from tests.contracts.random_models import for_models
 
 pytestmark = pytest.mark.parametrize("name", SOLVERS)
 MIXED = (
@@ -27,17 +26,6 @@ def solved(name, lists, gamma, **options):
 
 def scaled(states, factor):
     return [[(reward * factor, moves) for reward, moves in actions] for actions in states]
-
-
-@pytest.mark.parametrize("dtype", [np.float64, np.float32])
-def test_random_models(name, dtype):
-    def check(lists, gamma):
-        solution = run(name, lists, gamma)
-        audit(lists, gamma, solution)
-        if dtype == np.float64 and (name in EXACT_SOLVERS or gamma <= 0.9999):
-            assert solution.status not in (Status.MAX_ITERATIONS, Status.PRECISION_LIMIT)
-
-    for_models(dtype, 150, check)
 
 
 @pytest.mark.parametrize(("gamma", "value"), [(0, 1), (0.999, 1000), (0.9999, 10000)])
@@ -73,7 +61,8 @@ def test_rows_that_miss_one_leak_no_value(name):
 def test_the_bound_covers_a_float32_stall(name):
     lists = small([(1, {0: 1})], [], dtype=np.float32)
     solution = run(name, lists, 0.9999)
-    assert audit(lists, 0.9999, solution) is not None
+    audit(lists, 0.9999, solution)
+    assert solution.error_bound < math.inf
     assert solution.status in (Status.CONVERGED, Status.PRECISION_LIMIT)
 
 
