@@ -7,19 +7,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxdp import linear
 from jaxdp.bellman.equation import Bellman
 from jaxdp.bellman.rules import LogSumExp, Maximum
 from jaxdp.certificate import ties
-from jaxdp.core.checks import Input, check_shape, is_traced
+from jaxdp.core.checks import Checks, Input, check_memory, check_shape, is_traced
 from jaxdp.core.discount import Discount
 from jaxdp.core.reductions import one_hot, top
 from jaxdp.core.solution import Solution, Status
 from jaxdp.episodes import graph
 from jaxdp.models.base import MDP
+from jaxdp.models.chain import follow
 from jaxdp.solvers import implicit
 from jaxdp.solvers.arguments import check_model, check_policy, check_values, warn
 from jaxdp.solvers.automatic import solve
+from jaxdp.solvers.backward_induction import backward_induction
 from jaxdp.solvers.evaluation import evaluate_policy
+from jaxdp.solvers.periods import Models, Periods
 
 
 def q_values(mdp: MDP, value: Input, gamma: Input) -> Array:
@@ -99,7 +103,9 @@ def _optimal_actions(bellman: Bellman, value: Array, bound: Array) -> Array:
     return (mdp.available & (tied | unknown[None])).T
 
 
-def occupancy(mdp: MDP, policy: Input, gamma: Input, *, start: Input = None) -> Array:
+def occupancy(
+    mdp: Models, policy: Input, gamma: Input, *, start: Input = None, horizon: int | None = None
+) -> Array:
     """Expected discounted visits to each state and action, `[S, A]`, not normalised.
 
     Summed against the rewards it gives `start @ V`, so it is also that number's gradient with
@@ -111,12 +117,17 @@ def occupancy(mdp: MDP, policy: Input, gamma: Input, *, start: Input = None) -> 
         policy: in any form that `evaluate_policy` takes.
         gamma: the discount, in [0, 1].
         start: a distribution `[S]` or one state; by default the model's.
+        horizon: as in `evaluate_policy`. The result is then `[H, S, A]`, and row t is the chance
+            of each pair in period t, times `gamma ** t`.
 
     >>> grid = jaxdp.envs.gridworld(4, 4)
     >>> float(jaxdp.occupancy(grid, jaxdp.solve(grid, 1.0).policy, 1.0).sum())
     6.0
     """
+    if horizon is not None:
+        return _occupancy_by_period(mdp, policy, gamma, start, horizon)
     checks = check_model(mdp)
+    assert not callable(mdp)
     policy = check_policy(checks, "policy", policy, mdp)
     discount = Discount.of(checks, gamma, mdp.dtype)
     start = mdp.start if start is None else checks.start(start, mdp.num_states, mdp.dtype)
@@ -139,7 +150,7 @@ def _occupancy(bellman: Bellman, policy: Array, start: Array, episodic: bool) ->
     pinned = mdp.terminal | resting
     visits = implicit.solve_linear(system.stopped(pinned), start, valid, transpose=True)
     visits -= lax.stop_gradient(jnp.minimum(visits, 0))  # Rounding must not make a count negative.
-    weights = one_hot(policy, mdp.num_actions) if policy.ndim == 1 else policy
+    weights = _weights(policy, mdp)
     counts = jnp.where(pinned, 0, visits)[None] * weights
     if episodic:
         entered = graph.may_follow(lax.stop_gradient(system.chain), start > 0, resting.any())
@@ -148,16 +159,64 @@ def _occupancy(bellman: Bellman, policy: Array, start: Array, episodic: bool) ->
     return jnp.where(valid, counts, jnp.nan).T
 
 
-def regret(mdp: MDP, policy: Input, gamma: Input) -> Array:
+def _weights(policy: Array, mdp: MDP) -> Array:
+    return one_hot(policy, mdp.num_actions) if policy.ndim == 1 else policy
+
+
+def _occupancy_by_period(
+    models: Models, policy: Input, gamma: Input, start: Input, horizon: int
+) -> Array:
+    checks = Checks()
+    periods = Periods.of(models, horizon).for_solvers().following(checks, policy)
+    size = periods.horizon * periods.num_states * periods.num_actions
+    check_memory(f"an occupancy of {periods.horizon:,} periods", size * periods.dtype.itemsize)
+    gamma = checks.fraction("gamma", gamma, periods.dtype)
+    if start is not None:
+        start = checks.start(start, periods.num_states, periods.dtype)
+    counts, valid = _forward(periods, gamma, start, checks.valid)
+    periods.explain(models, valid)
+    return counts
+
+
+@jax.jit
+def _forward(
+    periods: Periods, gamma: Array, start: Array | None, is_valid: Array
+) -> tuple[Array, Array]:
+    def advance(chances: Array, t: Array) -> tuple[Array, tuple[Array, Array]]:
+        mdp, policy, valid = periods.at(t)
+        chances, chain = jnp.where(mdp.terminal, 0, chances), follow(mdp, policy)
+        push = linear.transposed(lambda x: chain.expect(x)[0], chances)
+        return gamma * push(chances), ((chances[None] * _weights(policy, mdp)).T, valid)
+
+    start = periods.model(0).start if start is None else start
+    counts, valid = lax.scan(jax.checkpoint(advance, prevent_cse=False), start, periods.times)[1]
+    return jnp.where(is_valid & valid.all(), counts, jnp.nan), valid
+
+
+def regret(
+    mdp: Models,
+    policy: Input,
+    gamma: Input,
+    *,
+    horizon: int | None = None,
+    final_value: Input = None,
+    temperature: Input = None,
+) -> Array:
     """What a policy loses in each state: the optimal value less its own, `[S]`.
 
     It is 0 where even the best policy is worth `-inf`, and NaN if either value did not converge.
+    With a `horizon` it is the loss from the first decision on, and the other arguments are those
+    of `evaluate_policy`.
 
     >>> grid = jaxdp.envs.gridworld(2, 2)
     >>> jaxdp.regret(grid, [1, 2, 3, 0], 1.0).tolist()
     [0.0, 2.0, 0.0, 0.0]
     """
-    own = evaluate_policy(mdp, policy, gamma)
+    shared = {"final_value": final_value, "temperature": temperature}
+    own = evaluate_policy(mdp, policy, gamma, horizon=horizon, **shared)
+    if horizon is not None:
+        return shortfall(backward_induction(mdp, horizon, gamma, **shared), own)[0]
+    assert not callable(mdp)
     return shortfall(solve(mdp, gamma), own)
 
 

@@ -1,16 +1,16 @@
 """Drawing experience from a model, to test a learner against the exact answer."""
 
-import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.core.checks import Input, check_count, check_memory
+from jaxdp.core.checks import Checks, Input, check_memory
 from jaxdp.models.base import MDP
 from jaxdp.models.outcomes import Outcomes
-from jaxdp.solvers.arguments import check_model, check_policy
+from jaxdp.solvers.arguments import check_model
+from jaxdp.solvers.periods import Models, Periods
 
 _STEP_BYTES = 3 * 4 + 2 + 8
 """What a step takes beside its reward: three indices, two flags and a key."""
@@ -47,15 +47,15 @@ def sample_step(mdp: MDP, state: Input, action: Input, key: Array) -> Step:
         )
 
     state, action = index("state", state, mdp.num_states), index("action", action, mdp.num_actions)
-    return _step(mdp, state, action, key, checks.valid)
+    return _step(mdp, state, action, key, checks.valid, mdp.terminal)
 
 
 @jax.jit
-def _step(mdp: MDP, state: Array, action: Array, key: Array, valid: Array) -> Step:
+def _step(mdp: MDP, state: Array, action: Array, key: Array, valid: Array, ends: Array) -> Step:
     row = Outcomes(*(table[action] for table in mdp.outcomes_of(state)))
     drawn = _draw(key, row.probability)
     next_state = row.next_state[drawn].astype(jnp.int32)
-    done = row.done[drawn] | mdp.terminal[next_state]
+    done = row.done[drawn] | ends[next_state]
     reward = jnp.where(valid & mdp.valid, row.reward[drawn], jnp.nan)
     return Step(state, action, reward, next_state, done, ~mdp.terminal[state])
 
@@ -65,13 +65,14 @@ def _draw(key: Array, chances: Array) -> Array:
 
 
 def sample_trajectory(
-    mdp: MDP, policy: Input, key: Array, steps: int, *, start: Input = None
+    mdp: Models, policy: Input, key: Array, steps: int, *, start: Input = None
 ) -> Step:
     """Follow a policy for one episode, cut or padded to `steps`. `vmap` over keys for many.
 
     Args:
-        mdp: the model.
-        policy: in any form that `evaluate_policy` takes.
+        mdp: the model, or a function of the period as in `backward_induction`.
+        policy: in any form that `evaluate_policy` takes. One for each period, `[H, S]` or
+            `[H, S, A]`, must cover the steps.
         key: a PRNG key.
         steps: the length of the result.
         start: a distribution `[S]` or one state; by default the model's.
@@ -81,27 +82,33 @@ def sample_trajectory(
     >>> path.state.tolist(), path.reward.tolist()
     ([0, 2, 3], [-1.0, -1.0, 0.0])
     """
-    checks = check_model(mdp)
-    policy = check_policy(checks, "policy", policy, mdp)
-    start = mdp.start if start is None else checks.start(start, mdp.num_states, mdp.dtype)
-    steps = check_count("steps", steps, least=0)
-    check_memory(f"a trajectory of {steps:,} steps", steps * (_STEP_BYTES + mdp.dtype.itemsize))
-    return _trajectory(mdp, policy, key, start, checks.valid, steps)
+    checks, periods = Checks(), Periods.of(mdp, steps, "steps")
+    steps, dtype = periods.horizon, periods.dtype
+    periods = periods.following(checks, policy, may_be_longer=True)
+    if start is not None:
+        start = checks.start(start, periods.num_states, dtype)
+    check_memory(f"a trajectory of {steps:,} steps", steps * (_STEP_BYTES + dtype.itemsize))
+    path, valid = _trajectory(periods, key, start, checks.valid)
+    periods.explain(mdp, valid)
+    return path
 
 
-@functools.partial(jax.jit, static_argnames="steps")
+@jax.jit
 def _trajectory(
-    mdp: MDP, policy: Array, key: Array, start: Array, valid: Array, steps: int
-) -> Step:
-    def advance(carry: tuple[Array, Array], key: Array) -> tuple[tuple[Array, Array], Step]:
-        state, over = carry
+    periods: Periods, key: Array, start: Array | None, is_valid: Array
+) -> tuple[Step, Array]:
+    def advance(carry: tuple[Array, Array], period: tuple[Array, Array]) -> tuple[Any, Any]:
+        (state, over), (t, key) = carry, period
+        mdp, policy, valid = periods.at(t)
         choose, move = jax.random.split(key)
         action = policy[state] if policy.ndim == 1 else _draw(choose, policy[:, state])
-        step = _step(mdp, state, action, move, valid)
+        # Whether the next state is terminal is for the next period's model to say.
+        terminal = periods.model(jnp.minimum(t + 1, periods.horizon - 1)).terminal
+        step = _step(mdp, state, action, move, is_valid & valid, terminal)
         padding = Step(state, action, jnp.zeros_like(step.reward), state, over, ~over)
         step = jax.tree.map(lambda a, b: jnp.where(over, a, b), padding, step)
-        return (step.next_state, step.done), step
+        return (step.next_state, step.done), (step, valid)
 
     first, rest = jax.random.split(key)
-    begin = _draw(first, start), jnp.bool_(False)
-    return lax.scan(advance, begin, jax.random.split(rest, steps))[1]
+    begin = _draw(first, periods.model(0).start if start is None else start), jnp.bool_(False)
+    return lax.scan(advance, begin, (periods.times, jax.random.split(rest, periods.horizon)))[1]

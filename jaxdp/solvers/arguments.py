@@ -4,7 +4,7 @@ import inspect
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -26,10 +26,21 @@ from jaxdp.core.solution import ConvergenceWarning, Solution, Status
 from jaxdp.models.base import MDP
 
 
+class Sized(Protocol):
+    """A model, or the models of several periods."""
+
+    @property
+    def num_states(self) -> int: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+
 def check_model(mdp: Any) -> Checks:
     """Begin the checks of a call on this model."""
     if not isinstance(mdp, MDP):
         hint = "its .mdp" if hasattr(mdp, "mdp") else "a model such as jaxdp.dense_mdp(...)"
+        hint += ". A function from the period to a model needs a horizon" if callable(mdp) else ""
         raise ValueError(f"mdp must be a jaxdp model, found {type(mdp).__name__}; pass {hint}")
     if mdp.start.ndim != 1:
         raise ValueError(
@@ -39,7 +50,7 @@ def check_model(mdp: Any) -> Checks:
 
 
 def check_values(
-    checks: Checks, name: str, values: Input, mdp: MDP, *, finite: bool = False
+    checks: Checks, name: str, values: Input, mdp: Sized, *, finite: bool = False
 ) -> Input:
     """A value for each state, `[S]`. `-inf` is allowed unless it must be `finite`."""
     values = as_array(name, values, mdp.dtype)
@@ -97,47 +108,57 @@ def check_rule(checks: Checks, temperature: Input, dtype: np.dtype) -> Rule:
 
 def check_policy(checks: Checks, name: str, policy: Input, mdp: MDP) -> Input:
     """A policy as actions `[S]` or probabilities `[A, S]`. Terminal states may hold anything."""
-    terminal, available = _choices(mdp)
     if isinstance(policy, Mapping):
-        policy = _from_dict(name, policy, terminal, mdp)
+        policy = _from_dict(name, policy, _choices(mdp)[0], mdp)
     policy = as_array(name, policy)
-    size = num_states, num_actions = mdp.num_states, mdp.num_actions
-    check_shape(name, policy, {"[S]": (num_states,), "[S, A]": size})
-    xp = namespace(policy, terminal, available)
-    spare = xp.argmax(available, axis=0)
+    size = mdp.num_states, mdp.num_actions
+    check_shape(name, policy, {"[S]": size[:1], "[S, A]": size})
+    return check_choices(checks, name, policy, mdp, has_chances=policy.ndim == 2).T
 
-    if policy.ndim == 1:
+
+def check_choices(checks: Checks, name: str, policy: Input, mdp: MDP, has_chances: bool) -> Input:
+    """Actions `[S]` or probabilities `[S, A]`, perhaps with a leading axis of periods."""
+    terminal, available = _choices(mdp)
+    num_actions, xp = mdp.num_actions, namespace(policy, terminal, available)
+    each = (None,) * (policy.ndim - 1 - has_chances)
+    terminal, available = terminal[each], available.T[each]
+    spare = xp.argmax(available, axis=-1)
+
+    def place(*at: int) -> str:
+        return f"at state {at[-1]}" + (f" in period {at[0]}" if each else "")
+
+    if not has_chances:
         exists = (policy >= 0) & (policy < num_actions) & (policy == xp.round(policy))
         checks.require(
             exists | terminal,
-            lambda s: (
-                f"{name} must hold actions from 0 to {num_actions - 1}, found {policy[s]} "
-                f"at state {s}"
+            lambda *at: (
+                f"{name} must hold actions from 0 to {num_actions - 1}, found {policy[at]} "
+                + place(*at)
             ),
         )
         action = xp.where(exists & ~terminal, policy, spare).astype(np.int32)
         checks.require(
-            xp.take_along_axis(available, action[None], axis=0)[0],
-            lambda s: f"{name} takes action {action[s]} at state {s}, where it is unavailable",
+            xp.take_along_axis(available, action[..., None], axis=-1)[..., 0],
+            lambda *at: f"{name} takes action {action[at]} {place(*at)}, where it is unavailable",
         )
         return action
 
-    is_spare = np.arange(num_actions)[None] == spare[:, None]
-    chance = xp.where(terminal[:, None], is_spare, policy).astype(mdp.dtype)
+    is_spare = np.arange(num_actions)[None][each] == spare[..., None]
+    chance = xp.where(terminal[..., None], is_spare, policy).astype(mdp.dtype)
     checks.require(
-        (chance >= 0) & (available.T | (chance == 0)),
-        lambda s, a: (
-            f"{name} gives probability {chance[s, a]} to action {a} at state {s}"
-            + ("" if available[a, s] else ", where it is unavailable")
+        (chance >= 0) & (available | (chance == 0)),
+        lambda *at: (
+            f"{name} gives probability {chance[at]} to action {at[-1]} {place(*at[:-1])}"
+            + (", where it is unavailable" if chance[at] > 0 else "")
         ),
     )
     mass = chance.sum(-1)
     checks.require(
         abs(mass - 1) <= sum_tolerance(num_actions),
-        lambda s: f"{name} at state {s} sums to {mass[s]:.7g}, not 1",
+        lambda *at: f"{name} {place(*at)} sums to {mass[at]:.7g}, not 1",
     )
-    chance = xp.where(available.T, chance, 0)
-    return (chance / chance.sum(-1, keepdims=True)).T
+    chance = xp.where(available, chance, 0)
+    return chance / chance.sum(-1, keepdims=True)
 
 
 def _choices(mdp: MDP) -> tuple[Input, Input]:
@@ -171,13 +192,13 @@ def _from_dict(name: str, policy: Mapping[Any, Any], terminal: Input, mdp: MDP) 
     return rows
 
 
-def report(solution: Solution, mdp: MDP, *, limited: bool = False) -> Solution:
+def report(solution: Solution, mdp: MDP | None = None, *, limited: bool = False) -> Solution:
     """Raise or warn about a concrete failure. Reaching the caller's own limit is not one."""
     if is_traced(solution.status):
         return solution
     status = Status(int(solution.status))
     if status == Status.INVALID_INPUT:
-        if not mdp.valid:
+        if mdp is None or not mdp.valid:
             raise ValueError(
                 "mdp was built from invalid traced input; build it outside jit to see why"
             )
@@ -187,7 +208,7 @@ def report(solution: Solution, mdp: MDP, *, limited: bool = False) -> Solution:
             "or average_reward"
         )
     if status != Status.CONVERGED and not (limited and status == Status.MAX_ITERATIONS):
-        remedy = status.remedy(mdp.dtype)
+        remedy = status.remedy(solution.value.dtype)
         warn(f"{status.name} with error_bound {float(solution.error_bound):.3g}. {remedy}")
     return solution
 

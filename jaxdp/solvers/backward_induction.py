@@ -1,8 +1,7 @@
-"""The finite horizon."""
+"""The finite horizon: planning, and evaluating a policy, from the last decision back."""
 
 import dataclasses
-import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,23 +9,27 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdp.bellman.equation import Bellman
+from jaxdp.bellman.rules import Maximum, Rule
 from jaxdp.certificate import statewise, ties
 from jaxdp.certificate.bounds import Bounds, rounded_up
 from jaxdp.certificate.stop import NEGLIGIBLE, POLICY_LOSS, Tolerance
 from jaxdp.core import stages
-from jaxdp.core.checks import Input, check_count, check_memory, is_traced
+from jaxdp.core.checks import Checks, Input, check_memory, is_traced, on_device
 from jaxdp.core.discount import Discount
+from jaxdp.core.lanes import when
 from jaxdp.core.reductions import is_single, near_best, norm, peak, roundoff, top
 from jaxdp.core.solution import Solution, Status, fail
-from jaxdp.models.base import MDP
-from jaxdp.solvers.arguments import check_model, check_rule, check_values, report
+from jaxdp.episodes import graph
+from jaxdp.models.rewarded import rewarded
+from jaxdp.solvers.arguments import check_rule, check_values, report
+from jaxdp.solvers.periods import Models, Periods
 
 _COPIES = 2
 """The values are stacked by the loop, and then joined to the final value."""
 
 
 def backward_induction(
-    mdp: MDP,
+    mdp: Models,
     horizon: int,
     gamma: Input = 1.0,
     *,
@@ -38,10 +41,13 @@ def backward_induction(
     The only error is rounding, which `error_bound` covers.
 
     Args:
-        mdp: the model. It needs no end, even at gamma 1.
+        mdp: the model, which needs no end, even at gamma 1. Or a function from the period, a
+            traced integer from 0, to that period's model. Only one is held at a time.
         horizon: the number of decisions.
         gamma: the discount, in [0, 1].
-        final_value: `[S]`, paid in the state reached after the last decision; by default 0.
+        final_value: `[S]`, paid in the state reached after the last decision; by default 0. It is
+            `-inf` for a state that must not be ended in, and so is the value wherever that risk
+            cannot be avoided. The last period's terminal states stay worth 0.
         temperature: the weight of the policy's entropy.
 
     Returns:
@@ -51,23 +57,89 @@ def backward_induction(
     >>> plan = jaxdp.backward_induction(jaxdp.envs.gridworld(4, 4), horizon=3)
     >>> plan.value[:, 0].tolist()
     [-3.0, -2.0, -1.0, 0.0]
+    >>> dearer = lambda t: jaxdp.envs.gridworld(4, 4, rewards=-1.0 - t)
+    >>> jaxdp.backward_induction(dearer, horizon=3).value[:, 0].tolist()
+    [-6.0, -5.0, -3.0, 0.0]
     """
-    checks = check_model(mdp)
-    horizon = check_count("horizon", horizon, least=0)
-    size = mdp.num_states * (1 + (1 if temperature is None else mdp.num_actions))
-    check_memory(f"a horizon of {horizon:,}", _COPIES * horizon * size * mdp.dtype.itemsize)
-    discount = Discount.of(checks, gamma, mdp.dtype)
-    rule = check_rule(checks, temperature, mdp.dtype)
-    if final_value is not None:
-        final_value = check_values(checks, "final_value", final_value, mdp, finite=True)
-    bellman = Bellman(mdp.for_solvers(), discount, rule, checks.valid)
-    solution, is_unproven = _plan(bellman, final_value, horizon)
+    return run(mdp, horizon, gamma, final_value, temperature)
 
-    inputs = bellman, solution.value, solution.policy, is_unproven, _Verdict.of(solution)
+
+def run(
+    models: Models,
+    horizon: int,
+    gamma: Input,
+    final: Input,
+    temperature: Input,
+    policy: Input = None,
+) -> Solution:
+    """Check a call, and find the optimal values, or those of `policy` if there is one."""
+    checks, periods = Checks(), Periods.of(models, horizon).for_solvers()
+    if policy is not None:
+        periods = periods.following(checks, policy)
+    horizon, dtype = periods.horizon, periods.dtype
+    size = periods.num_states * (1 + (1 if temperature is None else periods.num_actions))
+    check_memory(f"a horizon of {horizon:,}", _COPIES * horizon * size * dtype.itemsize)
+    discount = Discount.of(checks, gamma, dtype)
+    rule = check_rule(checks, temperature, dtype)
+    is_forbidden = None
+    if final is not None:
+        final = check_values(checks, "final_value", final, periods)
+        if is_traced(final) or (final == -np.inf).any():
+            is_forbidden = final == -np.inf
+    problem = _Problem(periods, discount, rule, checks.valid)
+    solution, values, valid, is_unproven = _plan(problem, final, is_forbidden)
+    periods.explain(models, valid)
+
+    inputs = problem, values, solution.policy, is_unproven, _Verdict.of(solution)
     inputs = lax.stop_gradient(inputs) if is_traced(inputs) else inputs
     like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs[-1])
-    verdict = stages.call(_judge, inputs, like, mdp.num_states * mdp.dtype.itemsize)
-    return report(dataclasses.replace(solution, **verdict._asdict()), mdp)
+    verdict = stages.call(_judge, inputs, like, periods.num_states * dtype.itemsize)
+    shown = solution.policy if policy is None else on_device(_as_given(periods))
+    return report(dataclasses.replace(solution, policy=shown, **verdict._asdict()))
+
+
+def _as_given(periods: Periods) -> Any:
+    policies: Any = periods.policies
+    return policies if len(policies) == periods.horizon else policies[0]
+
+
+class _Problem(NamedTuple):
+    periods: Periods
+    discount: Discount
+    rule: Rule
+    valid: Array
+
+    def bellman(self, t: Array) -> Bellman:
+        """Period t's equation. Under a given policy its model has one action."""
+        mdp, policy, valid = self.periods.at(t)
+        bellman = Bellman(mdp.for_solvers(), self.discount, self.rule, valid)
+        if policy is None:
+            return bellman
+        system = bellman.system(self.rule.conform(policy, mdp))
+        chain = system.chain
+        if not isinstance(self.rule, Maximum):  # The policy's entropy is part of its reward.
+            error = chain.reward_error + self.rule.rounding(mdp.num_actions)
+            chain = rewarded(chain, system.rewards[None], error, valid)
+        return Bellman(chain, self.discount, Maximum(), valid)
+
+
+class _Value(NamedTuple):
+    """A value with its `-inf` kept apart, where it spoils no mean and hides no overflow."""
+
+    finite: Array
+    is_lost: Array | None
+    """The states that are worth `-inf`, if there can be any. `finite` is 0 there."""
+
+    def barred(self, bellman: Bellman) -> Array:
+        """`[A, S]`, the actions that risk a lost state."""
+        is_lost: Any = self.is_lost
+        mdp, gamma = lax.stop_gradient((bellman.mdp, bellman.discount.gamma))
+        none = jnp.zeros((mdp.num_actions, mdp.num_states), bool)
+        return when(is_lost.any() & (gamma > 0), lambda: graph.leads_to(mdp, is_lost), none)
+
+    def filled(self, array: Array, fill: float) -> Array:
+        """An array like `finite`, with `fill` in the lost states."""
+        return array if self.is_lost is None else jnp.where(self.is_lost, fill, array)
 
 
 class _Verdict(NamedTuple):
@@ -86,60 +158,92 @@ class _Verdict(NamedTuple):
         return cls(status.astype(jnp.int32), holds, bound)
 
 
-def _tolerance(bounds: Bounds, final: Array) -> Tolerance:
-    return Tolerance(None, jnp.maximum(bounds.reward_size, norm(final)))
+def _least_reward(value: Array, steps: Array) -> Array:
+    """A lower bound on the largest reward, bonus or final value, that takes no pass over them."""
+    return abs(value) / (2 * steps + 1)
 
 
-@functools.partial(jax.jit, static_argnames="horizon")
-def _plan(bellman: Bellman, final: Array | None, horizon: int) -> tuple[Solution, Array]:
-    """The solution, and whether the worst that rounding can do leaves it unproven."""
-    mdp, frozen = bellman.mdp, lax.stop_gradient(bellman)
-    last = jnp.zeros_like(mdp.start) if final is None else jnp.where(mdp.terminal, 0, final)
-    bounds = Bounds.of(frozen)
-    tolerance = _tolerance(bounds, lax.stop_gradient(last))
-    steps = jnp.minimum(horizon, 1 / bounds.complement)
-    reward_margin = ties.own_margin(frozen.mdp.reward_range()[1])
+@jax.custom_jvp
+def _moving_with(value: Array, other: Array) -> Array:
+    """`value`, with the derivative of `other`, which is computed for derivatives alone."""
+    return value
 
-    @jax.checkpoint
-    def decide(later: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
-        q = bellman.q(later)
-        fixed = lax.stop_gradient(q)
-        most = NEGLIGIBLE * tolerance.allowed(abs(top(fixed)), tolerance.reward_size) / steps
-        margin = jnp.minimum(ties.own_margin(top(fixed)) + reward_margin, most)
-        policy = bellman.rule.greedy(q, near_best(fixed, margin))
-        # At a tie the derivative is that of the chosen action.
-        moving = bellman.rule.earned(q, policy, mdp.terminal)
-        value = frozen.best(fixed) + (moving - lax.stop_gradient(moving))
-        return value, (value, policy.T)
 
-    _, (values, policies) = lax.scan(decide, last, length=horizon, reverse=True)
-    values = jnp.concatenate([values, last[None]])
-    fixed = lax.stop_gradient(values)
+_moving_with.defjvp(lambda primals, tangents: (_moving_with(*primals), tangents[1]))
+
+
+def _decide(bellman: Bellman, later: _Value, steps: Array) -> tuple[_Value, Array]:
+    """One period's value and policy. It passes over the action values once for each."""
+    q, is_lost = bellman.q(later.finite), None
+    if later.is_lost is not None:
+        safe = jnp.where(later.barred(bellman), -jnp.inf, q)
+        is_lost = top(safe) == -jnp.inf
+        q = jnp.where(is_lost[None] & bellman.mdp.available, 0, safe)
+    frozen, fixed, ahead = lax.stop_gradient((bellman, q, later.finite))
+    highest, least = abs(top(fixed)), _least_reward(ahead, steps)
+    most = NEGLIGIBLE * Tolerance(None, least).allowed(highest, least) / steps
+    margin = jnp.minimum(ties.own_margin(highest + abs(ahead)), most)
+    policy = bellman.rule.greedy(q, near_best(fixed, margin))
+    # At a tie the derivative is that of the chosen action.
+    value = _moving_with(frozen.best(fixed), bellman.rule.earned(q, policy, bellman.mdp.terminal))
+    return _Value(_Value(value, is_lost).filled(value, 0), is_lost), policy
+
+
+@jax.jit
+def _plan(
+    problem: _Problem, final: Array | None, is_forbidden: Array | None
+) -> tuple[Solution, _Value, Array, Array]:
+    """The solution, its values, the valid periods, and whether rounding leaves it unproven."""
+    periods, complement = problem.periods, lax.stop_gradient(problem.discount.complement)
+    horizon, steps = periods.horizon, jnp.minimum(periods.horizon, 1 / complement)
+    last = _Value(jnp.zeros(periods.num_states, periods.dtype), None)
+    if final is not None:
+        terminal = periods.model(max(horizon - 1, 0)).terminal
+        last = _Value(final, None if is_forbidden is None else is_forbidden & ~terminal)
+        last = last._replace(finite=jnp.where(terminal, 0, last.filled(final, 0)))
+
+    def period(later: _Value, t: Array) -> tuple[_Value, Any]:
+        bellman = problem.bellman(t)
+        value, policy = _decide(bellman, later, steps)
+        mdp, rule = lax.stop_gradient((bellman.mdp, bellman.rule))
+        noise = mdp.relative_error, mdp.reward_error + rule.rounding(mdp.num_actions)
+        return value, (value, policy.T, bellman.active, noise)
+
+    _, (values, policies, valid, noise) = lax.scan(
+        jax.checkpoint(period, prevent_cse=False), last, periods.times, reverse=True
+    )
+    values = jax.tree.map(lambda x, end: jnp.concatenate([x, end[None]]), values, last)
+    fixed = lax.stop_gradient(values.finite)
     scale = norm(fixed)
+    relative, absolute = (x.max(initial=0).astype(scale.dtype) for x in noise)
+    # `Bounds.noise` counts no reward as more than twice the size of the values.
+    bounds = Bounds(complement, jnp.bool_(True), 2 * scale, 0 * scale, relative, absolute)
     bound = rounded_up(bounds.noise(scale) * steps)
+    tolerance = Tolerance(None, _least_reward(scale, steps))
     holds = POLICY_LOSS * bound <= tolerance.allowed(0 * scale, scale)
     solution = Solution(
-        value=values,
+        value=values.filled(values.finite, -jnp.inf),
         policy=policies,
         **_Verdict.given(holds, bound)._asdict(),
         residual=norm(fixed[0] - fixed[min(1, horizon)]),
         iterations=jnp.int32(horizon),
         sweeps=jnp.int32(horizon),
     )
-    valid = bellman.active & mdp.valid
-    return fail(solution, ~valid, Status.INVALID_INPUT), valid & ~holds & (scale < jnp.inf)
+    is_valid = problem.valid & valid.all()
+    is_unproven = is_valid & ~holds & (scale < jnp.inf)
+    return fail(solution, ~is_valid, Status.INVALID_INPUT), values, valid, is_unproven
 
 
 def _judge(
     todo: stages.Stages,
-    bellman: Bellman,
-    values: Array,
+    problem: _Problem,
+    values: _Value,
     policies: Array,
     is_unproven: Array,
     verdict: _Verdict,
 ) -> _Verdict:
-    stage = stages.NONE if is_single(values) else stages.ALL
-    return todo.when(stage, is_unproven, lambda: _certify(bellman, values, policies), verdict)
+    stage = stages.NONE if is_single(values.finite) else stages.ALL
+    return todo.when(stage, is_unproven, lambda: _certify(problem, values, policies), verdict)
 
 
 def _gaps(bellman: Bellman, value: Array, later: Array) -> Array:
@@ -156,25 +260,24 @@ def _gaps(bellman: Bellman, value: Array, later: Array) -> Array:
 
 
 @jax.jit
-def _certify(bellman: Bellman, values: Array, policies: Array) -> _Verdict:
+def _certify(problem: _Problem, values: _Value, policies: Array) -> _Verdict:
     """Carry each state's own error back from the last decision."""
-    tolerance, largest = _tolerance(Bounds.of(bellman), values[-1]), norm(values)
+    times, largest, last = problem.periods.times, norm(values.finite), abs(values.finite[-1])
+    sizes = lax.map(lambda t: Bounds.of(problem.bellman(t)).reward_size, times)
+    tolerance = Tolerance(None, jnp.maximum(sizes.max(initial=0), peak(last)))
 
-    def back_up(
-        later: statewise.Errors, period: tuple[Array, Array, Array]
-    ) -> tuple[statewise.Errors, tuple[Array, Array]]:
-        value, next_value, policy = period
-        gaps = _gaps(bellman, value, next_value)
-        errors = statewise.backed_up(bellman, value, policy.T, gaps, later)
-        return errors, (
-            jnp.less_equal(*errors.beside(tolerance, largest)).all(),
-            peak(errors.bound),
-        )
+    def back_up(later: statewise.Errors, period: Any) -> tuple[statewise.Errors, Any]:
+        t, value, next_value, policy = period
+        bellman = problem.bellman(t)
+        gaps = _gaps(bellman, value.finite, next_value.finite)
+        if value.is_lost is not None:
+            gaps = jnp.where(next_value.barred(bellman)[None], -jnp.inf, gaps)
+        errors = statewise.backed_up(bellman, value.finite, policy.T, gaps, later)
+        errors = statewise.Errors(*(value.filled(x, 0) for x in errors))
+        holds = jnp.less_equal(*errors.beside(tolerance, largest)).all()
+        return errors, (holds, peak(errors.bound))
 
-    zero = np.zeros(values.shape[1], values.dtype)
-    final, periods = (
-        statewise.Errors(zero, zero, abs(values[-1])),
-        (values[:-1], values[1:], policies),
-    )
-    _, (holds, bounds) = lax.scan(back_up, final, periods, reverse=True)
+    now, ahead = (jax.tree.map(f, values) for f in (lambda x: x[:-1], lambda x: x[1:]))
+    final = statewise.Errors(0 * last, 0 * last, last)
+    _, (holds, bounds) = lax.scan(back_up, final, (times, now, ahead, policies), reverse=True)
     return _Verdict.given(holds.all(), bounds.max(initial=0))

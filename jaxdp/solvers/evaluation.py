@@ -7,9 +7,9 @@ from jaxdp.algorithms.policy_iteration import PolicyIteration
 from jaxdp.algorithms.value_iteration import GaussSeidel, Jacobi
 from jaxdp.core.checks import Input
 from jaxdp.core.solution import Solution
-from jaxdp.models.base import MDP
-from jaxdp.solvers import driver
+from jaxdp.solvers import backward_induction, driver
 from jaxdp.solvers.arguments import check_model, check_policy
+from jaxdp.solvers.periods import Models
 
 _METHODS: dict[str, type[Algorithm]] = {
     "linear": PolicyIteration,
@@ -19,11 +19,13 @@ _METHODS: dict[str, type[Algorithm]] = {
 
 
 def evaluate_policy(
-    mdp: MDP,
+    mdp: Models,
     policy: Input,
     gamma: Input,
     *,
     method: Literal["linear", "jacobi", "gauss_seidel"] | None = None,
+    horizon: int | None = None,
+    final_value: Input = None,
     **options: Unpack[driver.Options],
 ) -> Solution:
     """The value of a policy: the solution of `V = r + gamma P V`.
@@ -39,14 +41,29 @@ def evaluate_policy(
         method: "linear" solves the equation, with no S x S matrix unless S is small. "jacobi" and
             "gauss_seidel" sweep. The default is "linear", or "jacobi" if `history` or
             `max_iterations` is given, since those count sweeps.
-        **options: see `Options`; all but `temperature`.
+        horizon: the number of decisions, if it is finite. The policy may then be `[H, S]` or
+            `[H, S, A]`, the model may be a function of the period, and `value` is `[H + 1, S]`,
+            all as in `backward_induction`. Integers of shape `[H, S]` are always read as actions.
+        final_value: with a horizon, as in `backward_induction`.
+        **options: see `Options`. With a horizon the only one is `temperature`, which pays for the
+            policy's entropy. Without one, all the others.
 
     >>> uniform = jnp.full((16, 4), 0.25)
     >>> round(float(jaxdp.evaluate_policy(jaxdp.envs.gridworld(4, 4), uniform, 0.9).value[0]), 4)
     -9.3609
     """
+    if horizon is not None:
+        temperature = options.pop("temperature", None)
+        for name, given in {"method": method, **options}.items():
+            if given is not None:
+                raise ValueError(f"a finite horizon is evaluated exactly, and takes no {name}")
+        if policy is None:
+            raise ValueError("policy must be an array or a dict, found None")
+        return backward_induction.run(mdp, horizon, gamma, final_value, temperature, policy)
+    if final_value is not None:
+        raise ValueError("final_value needs a horizon")
     if options.get("temperature") is not None:
-        raise ValueError("evaluate_policy takes no temperature: the policy is given")
+        raise ValueError("evaluate_policy takes no temperature without a horizon")
     if method is None:
         counts_sweeps = options.get("history") or options.get("max_iterations") is not None
         method = "jacobi" if counts_sweeps else "linear"
@@ -54,5 +71,6 @@ def evaluate_policy(
         known = ", ".join(map(repr, _METHODS))
         raise ValueError(f"method must be one of {known}, found {method!r}")
     checks = check_model(mdp)
+    assert not callable(mdp)
     policy = check_policy(checks, "policy", policy, mdp)
     return driver.run(_METHODS[method](), mdp, gamma, checks, policy=policy, **options)

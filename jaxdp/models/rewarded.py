@@ -1,0 +1,57 @@
+"""A model with other rewards."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdp.core.reductions import pick
+from jaxdp.models.base import MDP, View, model
+from jaxdp.models.dense import DenseMDP
+from jaxdp.models.sparse import SparseMDP
+
+
+def rewarded(mdp: MDP, rewards: Array, error: Array, valid: Array) -> MDP:
+    """The same transitions, paying `rewards[A, S]` whatever the outcome."""
+    fields = {"rewards": rewards, "reward_error": error, "valid": mdp.valid & valid}
+    if isinstance(mdp, SparseMDP | DenseMDP):  # These keep their own kernels and their files.
+        return dataclasses.replace(mdp.for_solvers(), **fields)  # type: ignore[type-var]
+    return Rewarded(mdp.for_solvers(), **fields)
+
+
+@model
+class Rewarded(View):
+    """Lends the transitions of a model that computes its own rewards."""
+
+    rewards: Array
+    reward_error: Array
+    valid: Array
+
+    @property
+    def ending(self) -> Array:
+        return self.mdp.ending
+
+    @property
+    def has_end(self) -> Array:
+        return self.mdp.has_end
+
+    def expect(self, value: Array) -> Array:
+        return self.mdp.expect(value)
+
+    def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
+        return self.mdp.drift(value, through)
+
+    def drift_at(self, state: Array, value: Array) -> Array:
+        return self.mdp.drift_at(state, value)
+
+    def largest(self, value: Array) -> Array:
+        return self.mdp.largest(value)
+
+    def successors_of(self, state: Array) -> tuple[Array, Array]:
+        return self.mdp.successors_of(state)
+
+    def restrict(self, action: Array) -> MDP | None:
+        if (chain := self.mdp.restrict(action)) is None:
+            return None
+        return dataclasses.replace(self, mdp=chain, rewards=pick(self.rewards, action)[None])

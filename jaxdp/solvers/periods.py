@@ -1,0 +1,113 @@
+"""The periods of a finite horizon: each has a model, and perhaps a policy to follow."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxdp.core.checks import Checks, Input, as_array, check_count, check_shape, is_traced
+from jaxdp.core.tracing import Traced, trace
+from jaxdp.models.base import MDP, STATIC, model
+from jaxdp.solvers.arguments import check_choices, check_model, check_policy
+
+Models = MDP | Callable[[Array], MDP]
+"""One model for all periods, or a function from the period to its model."""
+
+
+@model
+class Periods:
+    """A function's models are built one at a time, inside the loop over the periods."""
+
+    models: MDP | Traced
+    policies: Array | None
+    """`[H, S]` or `[H, S, A]`, where H is 1 if all periods share the policy."""
+    horizon: int = dataclasses.field(metadata=STATIC)
+    num_states: int = dataclasses.field(metadata=STATIC)
+    num_actions: int = dataclasses.field(metadata=STATIC)
+    dtype: np.dtype = dataclasses.field(metadata=STATIC)
+
+    @classmethod
+    def of(cls, models: Models, horizon: int, name: str = "horizon") -> "Periods":
+        """Check a caller's model, or trace their function."""
+        horizon = check_count(name, horizon, least=0)
+        sizes: list[Any] = []
+
+        def noted(mdp: Any) -> MDP:
+            check_model(mdp)
+            sizes.extend((mdp.num_states, mdp.num_actions, mdp.dtype))
+            return mdp
+
+        if not callable(models):
+            return cls(noted(models), None, horizon, *sizes)
+        traced = trace(lambda t: noted(models(t)), jax.ShapeDtypeStruct((), np.int32))
+        return cls(traced, None, horizon, *sizes)
+
+    def following(self, checks: Checks, policy: Input, *, may_be_longer: bool = False) -> "Periods":
+        """The same periods under a caller's policy. A function's are checked as they come."""
+        fixed = self.models if isinstance(self.models, MDP) else None
+        if isinstance(policy, Mapping):
+            if fixed is None:
+                raise ValueError("with a model for each period, policy must be an array")
+            policy = check_policy(checks, "policy", policy, fixed).T
+        policy = as_array("policy", policy)
+        size = self.num_states, self.num_actions
+        # Where S = A, only its type tells actions `[H, S]` from probabilities `[S, A]`.
+        count = max(self.horizon, *policy.shape[:1], 0) if may_be_longer else self.horizon
+        is_timed = policy.shape == (count, size[0]) and jnp.issubdtype(policy.dtype, jnp.integer)
+        shapes = {"[S]": size[:1], "[S, A]": size}
+        timed = {"[H, S]": (count, size[0]), "[H, S, A]": (count, *size)}
+        check_shape("policy", policy, shapes | timed)  # type: ignore[arg-type]
+        is_shared = policy.shape in shapes.values() and not is_timed
+        if fixed is not None:
+            has_chances = policy.ndim == (2 if is_shared else 3)
+            policy = check_choices(checks, "policy", policy, fixed, has_chances)
+        return dataclasses.replace(self, policies=policy[None] if is_shared else policy)
+
+    def for_solvers(self) -> "Periods":
+        """See `MDP.for_solvers`."""
+        if not isinstance(self.models, MDP):
+            return self
+        return dataclasses.replace(self, models=self.models.for_solvers())
+
+    @property
+    def times(self) -> Array:
+        """`[H]`, the periods in order."""
+        return jnp.arange(self.horizon, dtype=jnp.int32)
+
+    def model(self, t: Input) -> MDP:
+        """Period t's model."""
+        return self.models if isinstance(self.models, MDP) else self.models(jnp.int32(t))
+
+    def at(self, t: Array) -> tuple[MDP, Any, Array]:
+        """Period t's model, its policy as `[S]` or `[A, S]`, and whether both are valid."""
+        mdp, checks, policy = self.model(t), Checks(), self._policy(t)
+        if policy is not None:
+            is_checked = isinstance(self.models, MDP)
+            policy = policy.T if is_checked else check_policy(checks, "policy", policy, mdp)
+        return mdp, policy, jnp.asarray(mdp.valid & checks.valid)
+
+    def _policy(self, t: Input) -> Any:
+        if self.policies is None:
+            return None
+        if not len(self.policies):  # A loop over no periods is still traced.
+            return jnp.zeros(self.policies.shape[1:], self.policies.dtype)
+        return self.policies[0 if len(self.policies) == 1 else t]
+
+    def explain(self, models: Models, valid: Array) -> None:
+        """Raise the fault of the first period that is not `valid`, if that is concrete."""
+        if is_traced(valid) or np.all(valid):
+            return
+        t = int(np.argmin(valid))
+        if callable(models):
+            try:
+                mdp = models(jnp.int32(t))
+                if self.policies is not None and mdp.valid:
+                    check_policy(Checks(), "policy", self._policy(t), mdp)
+            except ValueError as error:
+                raise ValueError(f"in period {t}, {error}") from None
+        which = f"the model of period {t}" if callable(models) else "mdp"
+        raise ValueError(f"{which} was built from invalid traced input; build it outside jit")
