@@ -12,7 +12,7 @@ GROUPS = {
     "Models": "dense_mdp sparse_mdp from_transitions from_pairs from_scipy from_gymnasium "
     "function_mdp load save shard to_dense MDP",
     "Solvers": "solve value_iteration policy_iteration modified_policy_iteration evaluate_policy "
-    "backward_induction average_reward choose_method Options",
+    "backward_induction average_reward stationary_distribution choose_method Options",
     "Results": "Solution History Status ConvergenceWarning",
     "Around a solution": "q_values optimal_actions log_policy occupancy regret "
     "sample_step sample_trajectory compare solver_report",

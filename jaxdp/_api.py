@@ -17,7 +17,7 @@ from jaxdp.models.sharded import shard
 from jaxdp.report import solver_report
 from jaxdp.sampling import sample_step, sample_trajectory
 from jaxdp.solvers.automatic import choose_method, solve
-from jaxdp.solvers.average_reward import average_reward
+from jaxdp.solvers.average_reward import average_reward, stationary_distribution
 from jaxdp.solvers.backward_induction import backward_induction
 from jaxdp.solvers.classic import modified_policy_iteration, policy_iteration, value_iteration
 from jaxdp.solvers.driver import Options
@@ -60,6 +60,7 @@ __all__ = [
     "solve",
     "solver_report",
     "sparse_mdp",
+    "stationary_distribution",
     "sweep",
     "sweep_dataset",
     "sweep_table",

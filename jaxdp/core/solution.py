@@ -62,8 +62,8 @@ _MESSAGES = {
         "Use gamma below 1, or give the cycle a cost."
     ),
     Status.UNEQUAL_GAINS: (
-        "The best average reward depends on the first state, so there is no single gain. "
-        "Solve each closed class of states by itself, or use gamma below 1."
+        "The best average reward depends on the first state. No solver returns this status: "
+        "average_reward converges on such a model, and reports each state's gain in gains."
     ),
 }
 
@@ -103,7 +103,8 @@ class Solution:
         iterations: outer steps.
         sweeps: passes over the states made by those steps.
         history: a `History` if one was asked for.
-        gain: the best reward per step, from `average_reward` only.
+        gain: the best reward per step from the model's start, from `average_reward` only.
+        gains: `[S]`, the same from each state.
     """
 
     value: Array
@@ -116,6 +117,7 @@ class Solution:
     sweeps: Array
     history: History | None = None
     gain: Array | None = None
+    gains: Array | None = None
 
     def __repr__(self) -> str:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}

@@ -109,7 +109,7 @@ def check_rule(checks: Checks, temperature: Input, dtype: np.dtype) -> Rule:
 def check_policy(checks: Checks, name: str, policy: Input, mdp: MDP) -> Input:
     """A policy as actions `[S]` or probabilities `[A, S]`. Terminal states may hold anything."""
     if isinstance(policy, Mapping):
-        policy = _from_dict(name, policy, _choices(mdp)[0], mdp)
+        policy = _from_dict(name, policy, choices(mdp)[0], mdp)
     policy = as_array(name, policy)
     size = mdp.num_states, mdp.num_actions
     check_shape(name, policy, {"[S]": size[:1], "[S, A]": size})
@@ -118,7 +118,7 @@ def check_policy(checks: Checks, name: str, policy: Input, mdp: MDP) -> Input:
 
 def check_choices(checks: Checks, name: str, policy: Input, mdp: MDP, has_chances: bool) -> Input:
     """Actions `[S]` or probabilities `[S, A]`, perhaps with a leading axis of periods."""
-    terminal, available = _choices(mdp)
+    terminal, available = choices(mdp)
     num_actions, xp = mdp.num_actions, namespace(policy, terminal, available)
     each = (None,) * (policy.ndim - 1 - has_chances)
     terminal, available = terminal[each], available.T[each]
@@ -161,7 +161,7 @@ def check_choices(checks: Checks, name: str, policy: Input, mdp: MDP, has_chance
     return chance / chance.sum(-1, keepdims=True)
 
 
-def _choices(mdp: MDP) -> tuple[Input, Input]:
+def choices(mdp: MDP) -> tuple[Input, Input]:
     """The model's `terminal` and `available`, in NumPy wherever they are concrete."""
     with jax.ensure_compile_time_eval():
         return as_array("terminal", mdp.terminal), as_array("available", mdp.available)

@@ -1,186 +1,243 @@
-"""The best reward per step in the long run."""
+"""The best reward per step in the long run, and where a policy spends that run."""
 
-from typing import NamedTuple
+import dataclasses
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxdp import linear
-from jaxdp.bellman.equation import Bellman
-from jaxdp.core.checks import Input
-from jaxdp.core.lanes import repeat, when
-from jaxdp.core.reductions import first_best, norm, one_hot, peak, peaks, pick, roundoff, top
-from jaxdp.core.solution import Solution, Status
-from jaxdp.episodes import graph
+from jaxdp.average import search
+from jaxdp.average.classes import closed_classes
+from jaxdp.average.evaluation import LongRun, long_run
+from jaxdp.average.search import Found, Task
+from jaxdp.core import stages
+from jaxdp.core.checks import Checks, Input, as_array, check_shape, is_traced, namespace, on_device
+from jaxdp.core.reductions import peak, pick, total
+from jaxdp.core.solution import Solution, Status, fail
+from jaxdp.linear import System
 from jaxdp.models.base import MDP
-from jaxdp.solvers.arguments import check_model, check_stop, report
-from jaxdp.solvers.implicit import solve_linear
+from jaxdp.models.chain import follow
+from jaxdp.models.paced import Paced
+from jaxdp.solvers import arguments, implicit
+from jaxdp.solvers.automatic import SMALL_STATES
 
-Stop = tuple
-
-_BLOCK = 8
-"""Sweeps between two tests."""
+_SHARPEN = 1
 
 
-def average_reward(mdp: MDP, *, tol: Input = None, max_iterations: Input = None) -> Solution:
-    """Solve `gain + h(s) = max_a r(s, a) + E[h(s')]` by relative value iteration.
+def average_reward(
+    mdp: MDP,
+    *,
+    policy: Input = None,
+    durations: Input = None,
+    init: Input | Solution = None,
+    tol: Input = None,
+    max_iterations: Input = None,
+) -> Solution:
+    """Solve `g(s) + h(s) = max_a r(s, a) + E[h(s')]` by policy iteration (Howard, 1960).
 
-    For any h, every state's best gain lies between the least and the greatest entry of `T h - h`
-    (Odoni, 1969). Each sweep goes only part of the way, which makes periodic chains converge. If
-    the best gain differs between states the status is `UNEQUAL_GAINS`, and no gain is reported.
+    The best gain g may differ between states. The maximum is then over the actions that lead to
+    the highest gains. Periodic chains and chains that mix slowly need no special care.
 
     Args:
         mdp: the model. After an end, reward is 0 forever.
-        tol: the most that the gain may be off. The default is as for the discounted solvers, with
-            the gain in place of the values.
-        max_iterations: a limit on the sweeps; by default a million.
+        policy: a policy to evaluate, in any form that `evaluate_policy` takes.
+        durations: `[S, A]` or `[S]`, how long each action takes on average. The gains are then
+            rewards per unit of time.
+        init: a bias `[S]` to start from, or an earlier `Solution`.
+        tol: the most that any gain may be off. The default is as for the discounted solvers, with
+            the gains in place of the values.
+        max_iterations: a limit on the improvements.
 
     Returns:
-        A solution with `gain`, and `error_bound` on that gain. `value` is the bias of the returned
-        policy: its expected total reward in excess of the gain.
+        A solution with `gains[S]`, `error_bound` on those gains, and `gain`, their mean under the
+        model's start. `value` is the bias of the returned policy: its expected total reward in
+        excess of the gains.
 
     >>> round(float(jaxdp.average_reward(jaxdp.envs.forest()).gain), 6)
     3.24
     """
-    checks = check_model(mdp)
-    stop = check_stop(checks, tol, max_iterations, mdp.dtype)
-    return report(_solve(mdp, stop, checks.valid), mdp, limited=max_iterations is not None)
+    checks = arguments.check_model(mdp)
+    if policy is not None:
+        policy = arguments.check_policy(checks, "policy", policy, mdp)
+    if durations is not None:
+        durations = _check_durations(checks, durations, mdp)
+    init = arguments.check_init(checks, init, mdp)
+    limits = arguments.check_stop(checks, tol, max_iterations, mdp.dtype)
+    problem = _Problem(mdp.for_solvers(), policy, durations, init, *limits, checks.valid)
+    solution = (_differentiable if is_traced(problem) else _solve)(problem)
+    if policy is not None:
+        solution = dataclasses.replace(solution, policy=on_device(policy.T))
+    return arguments.report(solution, mdp, limited=max_iterations is not None)
 
 
-class _Search(NamedTuple):
-    value: Array
-    low: Array
-    high: Array
-    """Every state's best gain lies between these."""
-    sweeps: Array
-    reached: Array
-    stalled: Array
-    unequal: Array
+def stationary_distribution(mdp: MDP, policy: Input, *, start: Input = None) -> Array:
+    """The long-run share of steps that a policy spends in each state, `[S]`.
+
+    Summed against the policy's rewards it gives the gain. It is 0 in transient and terminal states,
+    so it sums to less than 1 by the chance of ending. A lane with bad traced input is NaN.
+
+    Args:
+        mdp: the model.
+        policy: in any form that `evaluate_policy` takes.
+        start: a distribution `[S]` or one state; by default the model's. It matters only if the
+            chain has several closed classes, or can end.
+
+    >>> jaxdp.stationary_distribution(jaxdp.envs.forest(), [0, 0, 0]).round(6).tolist()
+    [0.1, 0.09, 0.81]
+    """
+    checks = arguments.check_model(mdp)
+    policy = arguments.check_policy(checks, "policy", policy, mdp)
+    start = mdp.start if start is None else checks.start(start, mdp.num_states, mdp.dtype)
+    shares = _shares(mdp.for_solvers(), policy, start, checks.valid)
+    if not is_traced(shares) and np.isnan(shares).any():
+        remedy = "" if mdp.dtype == np.float64 else " Use float64."
+        arguments.warn(
+            "The stationary distribution is NaN, as its linear solve failed: the chain takes too "
+            f"long to move between some of its states.{remedy}"
+        )
+    return shares
 
 
 @jax.jit
-def _solve(mdp: MDP, stop: Stop, valid: Array) -> Solution:
+def _shares(mdp: MDP, policy: Array, start: Array, valid: Array) -> Array:
+    """The gain is linear in the rewards, and the shares are its coefficients."""
     valid &= mdp.valid
-    one = jnp.ones((), mdp.dtype)
-    frozen, stop = Bellman(lax.stop_gradient(mdp), one, valid), lax.stop_gradient(stop)
-    end = _search(frozen, stop)
-    scale = _scale(frozen.mdp, end)
-    policy = frozen.choose(end.value, 16 * roundoff(one) * (norm(end.value) + scale))
-    system = Bellman(mdp, one, valid).system(policy)
-    gains, bias = _evaluate(system, end.sweeps, valid & ~end.unequal)
+    chain = follow(mdp, policy)
+    _, weigh = jax.vjp(lambda r: _long_run(chain, r, valid, False).gains, jnp.zeros_like(start))
+    shares = weigh(start)[0]
+    shares -= lax.stop_gradient(jnp.minimum(shares, 0))  # Rounding must not make a share negative.
+    return jnp.where(valid, shares, jnp.nan)
 
-    # The policy's own gain is far more accurate than the middle of the interval, if it was found.
-    gain, is_found = (mdp.start * gains).sum(), jnp.isfinite(bias).all()
-    inside = jnp.where(is_found, jnp.clip(gain, end.low, end.high), (end.low + end.high) / 2)
-    gain = jnp.where(is_found, gain + lax.stop_gradient(inside - gain), inside)
-    bound = lax.stop_gradient(jnp.maximum(end.high - gain, gain - end.low))
-    acceptable = frozen.bounds().acceptable(stop.tol, scale)
-    converged = end.reached | (end.stalled & (bound <= acceptable) & (bound < jnp.inf))
-    failure = jnp.where(end.stalled, Status.PRECISION_LIMIT, Status.MAX_ITERATIONS)
+
+def _long_run(chain: MDP, rewards: Array, active: Array, with_bias: bool) -> LongRun:
+    def solve(system: System) -> tuple[Array, Array]:
+        return implicit.solve_linear(system, system.rewards, active), jnp.int32(0)
+
+    return long_run(chain, closed_classes(chain, active), rewards, solve, with_bias=with_bias)
+
+
+def _check_durations(checks: Checks, durations: Input, mdp: MDP) -> Input:
+    """`[A, S]`. Those of unavailable actions and terminal states may be anything."""
+    size = mdp.num_states, mdp.num_actions
+    durations = as_array("durations", durations, mdp.dtype)
+    check_shape("durations", durations, {"[S, A]": size, "[S]": size[:1]})
+    terminal, available = arguments.choices(mdp)
+    xp = namespace(durations, terminal, available)
+    durations = xp.broadcast_to(durations.reshape(size[0], -1), size)
+    is_used, is_time = available.T & ~terminal[:, None], (durations > 0) & (durations < np.inf)
+    checks.require(
+        is_time | ~is_used,
+        lambda s, a: (
+            f"durations must be positive and finite, found {durations[s, a]} at state {s}, "
+            f"action {a}"
+        ),
+    )
+    longest = xp.where(is_used & is_time, durations, 0).max()
+    return xp.where(is_used & is_time, durations, xp.where(longest > 0, longest, 1)).T
+
+
+class _Problem(NamedTuple):
+    mdp: MDP
+    policy: Array | None
+    durations: Array | None
+    init: Array | None
+    tol: Array | None
+    max_iterations: Array | None
+    valid: Array
+
+    @property
+    def tick(self) -> Array | float:
+        """The time that one step of `subject` takes."""
+        return 1.0 if self.durations is None else lax.stop_gradient(self.durations).min()
+
+    @property
+    def subject(self) -> MDP:
+        """The model to solve, in which every step takes the same time."""
+        mdp, policy, durations = self.mdp, self.policy, self.durations
+        if policy is not None:
+            mdp = follow(mdp, policy)
+        if durations is None:
+            return mdp
+        if policy is not None:
+            is_pure = policy.ndim == 1
+            durations = (pick(durations, policy) if is_pure else total(policy * durations))[None]
+        return Paced(mdp, durations, jnp.asarray(self.tick))
+
+
+@jax.jit
+def _posed(problem: _Problem) -> tuple[Task, Array | None]:
+    task = Task(problem.subject, problem.tol, problem.max_iterations, problem.valid)
+    init = None if problem.init is None else problem.init.astype(task.mdp.dtype) / problem.tick
+    return task._replace(active=problem.valid & problem.mdp.valid), init
+
+
+def _program(todo: stages.Stages, problem: _Problem) -> Solution:
+    task, init = _posed(problem)
+    sweeps_first = init is None and task.mdp.num_states > SMALL_STATES
+    found = search.search(task, search.first_policy(task, init, sweeps_first))
+    is_loose = task.active & ~found.holds & ~found.is_cut
+    sharpen = functools.partial(search.sharpen, task._replace(active=is_loose), found)
+    return _solution(problem, todo.when(_SHARPEN, is_loose, sharpen, found))
+
+
+@jax.jit
+def _solution(problem: _Problem, found: Found) -> Solution:
+    gains = jnp.where(problem.mdp.terminal, 0, found.gains)
+    failure = jnp.where(found.is_cut, Status.MAX_ITERATIONS, Status.PRECISION_LIMIT)
     solution = Solution(
-        value=jnp.where(is_found, bias, end.value),
-        policy=policy,
-        status=jnp.where(converged, Status.CONVERGED, failure).astype(jnp.int32),
-        converged=converged,
-        error_bound=jnp.where(bound >= 0, bound, jnp.inf),
-        residual=end.high - end.low,
-        iterations=end.sweeps,
-        sweeps=end.sweeps,
-        gain=gain,
+        value=found.value[1] * problem.tick,
+        policy=found.policy,
+        status=jnp.where(found.holds, Status.CONVERGED, failure).astype(jnp.int32),
+        converged=found.holds,
+        error_bound=peak(found.errors),
+        residual=peak(found.high - found.low),
+        iterations=found.iterations,
+        sweeps=found.sweeps,
+        gain=_mean(problem.mdp.start, gains),
+        gains=gains,
     )
-    return fail(fail(solution, end.unequal, Status.UNEQUAL_GAINS), ~valid, Status.INVALID_INPUT)
+    return fail(solution, ~(problem.valid & problem.mdp.valid), Status.INVALID_INPUT)
 
 
-def _scale(mdp: MDP, state: _Search) -> Array:
-    """The size of the gain, or near 0, of the smallest reward. A huge one-off reward has no say."""
-    best = abs(top(mdp.rewards))
-    smallest = jnp.minimum(-peak(jnp.where(best > 0, -best, -jnp.inf)), 1)
-    return jnp.maximum(smallest, jnp.maximum(state.low, -state.high))
+def _mean(start: Array, gains: Array) -> Array:
+    """`start @ gains`, with no rounding if the gains are all the same."""
+    likeliest = gains[jnp.argmax(start)]
+    return likeliest + (start * (gains - likeliest)).sum()
 
 
-def _search(bellman: Bellman, stop: Stop) -> _Search:
-    mdp, bounds = bellman.mdp, bellman.bounds()
-    limit = 10**6 if stop.max_iterations is None else stop.max_iterations
-
-    def sweep(_: Array, value: Array) -> Array:
-        value += 0.75 * bellman.change(value)
-        return value - jnp.where(mdp.has_end, 0, value[0])
-
-    def block(n: Array, old: _Search) -> _Search:
-        length = jnp.minimum(_BLOCK, limit - old.sweeps)
-        value = lax.fori_loop(0, length, sweep, old.value)
-        advantages, rounding = bellman.advantages(value), bellman.rounding(value)
-        below, above = top(advantages - rounding), top(advantages + rounding)
-        policy = first_best(advantages - rounding)
-        fall, high, noise = peaks(-below, above, above - below)
-        low = jnp.where((pick(mdp.ending, policy) > 0).any(), jnp.minimum(-fall, 0), -fall)
-        high = jnp.where(mdp.has_end, jnp.maximum(high, 0), high)
-        new = old._replace(value=value, low=low, high=high, sweeps=old.sweeps + length)
-        noise += 4 * roundoff(value) * norm(value)
-        no_better = (high - low >= old.high - old.low) & (high - low <= 4 * noise)
-        is_due = (n & (n + 1) == 0) & (high - low > 4 * noise)
-        return new._replace(
-            reached=high - low <= bounds.target(stop.tol, _scale(mdp, new)),
-            stalled=no_better | ~(high - low < jnp.inf),
-            unequal=when(
-                is_due, lambda: _splits(mdp, policy, below, above, low, high, is_due), old.unequal
-            ),
-        )
-
-    def unfinished(n: Array, state: _Search) -> Array:
-        ended = state.reached | state.stalled | state.unequal
-        return bellman.active & ~ended & ((state.sweeps < limit) | (n == 0))
-
-    unknown, no = jnp.array(jnp.inf, mdp.dtype), jnp.bool_(False)
-    start = _Search(jnp.zeros_like(mdp.start), -unknown, unknown, jnp.int32(0), no, no, no)
-    return repeat(unfinished, block, start)
+def _solve(problem: _Problem) -> Solution:
+    dtype, states = problem.mdp.dtype, (problem.mdp.num_states,)
+    real, whole = jax.ShapeDtypeStruct((), dtype), jax.ShapeDtypeStruct((), np.int32)
+    vector, flag = real.update(shape=states), whole.update(dtype=bool)
+    fields: Any = vector, whole.update(shape=states), whole, flag, real, real, whole, whole
+    like = Solution(*fields, gain=real, gains=vector)  # type: ignore[arg-type]
+    return stages.call(_program, (problem,), like, states[0] * dtype.itemsize)
 
 
-def _splits(
-    mdp: MDP, policy: Array, below: Array, above: Array, low: Array, high: Array, active: Array
-) -> Array:
-    """Whether some states provably gain more than the middle of `[low, high]`, and others less.
-
-    The policy earns more wherever it stays for good among states that change by more. No policy can
-    do so from where all that can be reached changes by less.
-    """
-    middle = (low + high) / 2
-    is_taken = one_hot(policy, mdp.num_actions) & ((mdp.ending == 0) | (middle < 0))
-    richer = graph.closed(mdp, is_taken & (below > middle)[None], active).any()
-    may_end = top(mdp.available & (mdp.ending > 0))
-    can_rise = graph.may_reach(mdp, (above >= middle) | (may_end & (middle <= 0)), active)
-    return richer & ~can_rise.all()
+_differentiable = jax.custom_jvp(_solve)
 
 
-def _evaluate(system: linear.System, mixing: Array, active: Array) -> tuple[Array, Array]:
-    """A chain's gain and bias in every state, by differentiable linear solves.
+@_differentiable.defjvp
+def _derivative(primals: tuple[_Problem], tangents: tuple[_Problem]) -> tuple[Solution, Solution]:
+    solution = _differentiable(*primals)
+    still = jax.tree.map(jax.custom_derivatives.zero_from_primal, solution)
+    gain, gains, bias = _tangents(solution.policy, solution.converged, *primals, *tangents)
+    return solution, dataclasses.replace(still, gain=gain, gains=gains, value=bias)
 
-    The long-run mean of a quantity is its sum over one round trip from a state, divided by the
-    length of that trip. A state that is visited often keeps the trips short.
-    """
-    chain = lax.stop_gradient(system.chain)
-    push = linear.transposed(lambda x: chain.expect(x)[0], chain.start)
-    visits = lax.fori_loop(
-        0,
-        jnp.where(active, mixing + 64, 0),
-        lambda _, x: (x + push(x)) / 2,
-        jnp.ones_like(chain.start),
-    )
-    is_head = graph.class_heads(chain, jnp.argsort(jnp.argsort(visits)), active)
-    to_head = system._replace(discount=jnp.where(is_head, 0, system.discount))
 
-    def until_head(x: Array) -> Array:
-        return solve_linear(to_head, jnp.where(is_head, 0, x), active)
+@jax.jit
+def _tangents(policy: Array, converged: Array, problem: _Problem, moved: _Problem) -> list[Array]:
+    """The derivative of the returned policy's evaluation, or NaN if the run did not converge."""
 
-    def round_trip(x: Array) -> Array:
-        return x + system.carry(until_head(x))
+    def evaluated(problem: _Problem) -> tuple[Array, Array, Array]:
+        chain = follow(problem.subject, policy)
+        run = _long_run(chain, chain.rewards[0], converged, True)
+        gains, bias = (jnp.where(chain.terminal, 0, x) for x in (run.gains, run.bias))
+        return _mean(problem.mdp.start, gains), gains, bias * problem.tick
 
-    trip_length = round_trip(jnp.ones_like(visits))
-
-    def centre(x: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
-        mean = solve_linear(to_head, jnp.where(is_head, round_trip(x) / trip_length, 0), active)
-        return until_head(x - mean), (x, mean)
-
-    _, ((_, excess), (gain, offset)) = lax.scan(centre, system.rewards, length=2)
-    return gain, excess - offset
+    slopes = jax.jvp(evaluated, (problem,), (moved,))[1]
+    anything = sum(x.sum() for x in jax.tree.leaves(moved) if x.dtype == problem.mdp.dtype)
+    return [x + implicit.nan_where(~converged, anything, x) for x in slopes]

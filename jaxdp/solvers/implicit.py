@@ -67,7 +67,7 @@ def _tangents(
     push = jax.jvp(residual, (point,), (moved,))[1]
     slope = solve_linear(system.stopped(fixed), push, solution.converged)
     anything = sum(t.sum().astype(value.dtype) for t in jax.tree.leaves((moved, others)))
-    slope = jnp.where(fixed, 0, slope + _nan_where(~solution.converged, anything, value))
+    slope = jnp.where(fixed, 0, slope + nan_where(~solution.converged, anything, value))
     found: dict[str, Any] = {"value": slope}
 
     def greedy(changed: dict[int, Array], value: Array) -> Array:
@@ -78,11 +78,11 @@ def _tangents(
         found["policy"] = jax.jvp(greedy, (point, value), (moved, slope))[1]
     if solution.history is not None:
         rows = {k: x for k, x in vars(solution.history).items() if x.dtype == value.dtype}
-        found["history"] = {k: _nan_where(jnp.bool_(True), anything, x) for k, x in rows.items()}
+        found["history"] = {k: nan_where(jnp.bool_(True), anything, x) for k, x in rows.items()}
     return found
 
 
-def _nan_where(flag: Array, tangent: Array | int, like: Array) -> Array:
+def nan_where(flag: Array, tangent: Array | int, like: Array) -> Array:
     """A tangent that is NaN where `flag` holds, and 0 elsewhere. Unused, it spoils no gradient."""
 
     def forward(_: Any, x: Array) -> Array:

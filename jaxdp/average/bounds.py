@@ -1,0 +1,92 @@
+"""Upper bounds on the best gains. A lower bound is one on a single policy with negated rewards.
+
+Take any h, and call `r(s, a) + E[h(s')] - h(s)` the rate of a pair. Along a path the terms in h
+cancel, so the average reward is the average rate. Hence no gain exceeds the highest rate (Odoni,
+1969). State by state, no gain exceeds a vector G for which
+
+    E[G(s')] <= G(s) under every action, and
+    rate(s, a) <= G(s) wherever the action surely leads to states of the same G,
+
+since a path ends up taking only actions of the second kind. Both are checked directly, rounding
+included, so the bounds trust neither policy iteration nor a linear solve.
+"""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdp import linear
+from jaxdp.average.classes import closed_classes
+from jaxdp.average.equation import slope_noise, slopes, undiscounted
+from jaxdp.average.evaluation import until
+from jaxdp.core.lanes import repeat, when
+from jaxdp.core.reductions import peak, peaks, pick, roundoff, top
+from jaxdp.models.base import MDP
+from jaxdp.models.chain import follow
+
+_FEWEST_RAISES = 4096
+"""Raising a bound may take this many sweeps, and one more for each state that it must cross."""
+_WIDTH = 8
+"""Gains that are within this many margins of each other are taken to be the same."""
+
+
+def rates(mdp: MDP, bias: Array) -> Array:
+    """At least each pair's rate, `[A, S]`."""
+    bellman = undiscounted(mdp, jnp.bool_(True))
+    return bellman.advantages(bias) + bellman.rounding(bias)
+
+
+def above(a: Array, b: Array) -> Array:
+    """At least `a + b`, even if `a` was rounded once."""
+    size = jnp.where(a == -jnp.inf, 0, abs(a) + abs(b))
+    return a + b + 4 * roundoff(size) * size
+
+
+def highest(mdp: MDP, rate: Array) -> Array:
+    """One bound for all states. An action that may end is not taken forever, and an end gains 0."""
+    return peak(jnp.where(mdp.available & (mdp.ending > 0), 0, rate))
+
+
+def ceiling(mdp: MDP, policy: Array, gains: Array, rate: Array, active: Array) -> Array:
+    """`[S]`, a bound for each state. It is tight if the policy is optimal and has these gains."""
+    common = jnp.full_like(gains, highest(mdp, rate))
+    fall, rise = peaks(-gains, gains)
+    differ = active & ((rise > -fall) | (mdp.ending > 0).any())
+    own = when(differ, lambda: _statewise(mdp, policy, gains, rate, differ), common)
+    return jnp.where(mdp.terminal, 0, jnp.fmin(own, common))
+
+
+def _statewise(mdp: MDP, policy: Array, gains: Array, rate: Array, active: Array) -> Array:
+    # The first guess is the policy's mean of its classes' highest rates, with a margin for each
+    # step on the way there.
+    chain = follow(mdp, policy)
+    classes = closed_classes(chain, active)
+    rates_kept = jnp.where(classes.is_recurrent, pick(rate, policy), -jnp.inf)
+    in_class = classes.spread(jnp.full_like(gains, -jnp.inf).at[classes.head].max(rates_kept))
+    slope, size = slopes(chain, gains)
+    slack = (abs(slope) + slope_noise(chain, gains, size))[0]
+    sides = jnp.where(classes.is_recurrent, jnp.maximum(in_class - gains, 0), slack)
+    margin = linear.solve(until(chain, classes.is_recurrent, sides), active=active).x
+    guess = jnp.where(classes.is_recurrent, in_class, gains + jnp.fmax(margin, 0))
+    scale = abs(gains) + jnp.finfo(gains.dtype).tiny
+    blur = roundoff(gains) * scale + jnp.minimum(peak(margin), scale * peak(margin / scale))
+    stays = mdp.available & (mdp.ending == 0)
+
+    def raise_once(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        bound = state[0]
+        slope, size = slopes(mdp, bound)
+        excess = slope + mdp.relative_error * size
+        ahead = mdp.largest(bound)
+        ahead = jnp.where(mdp.ending > 0, jnp.maximum(ahead, 0), ahead)
+        # Only exact equality passes the test all around a cycle, so a near miss is closed at once.
+        step = bound[None] + 2 * excess + 4 * roundoff(bound) * abs(bound)[None]
+        step = jnp.where(ahead <= (bound + _WIDTH * blur)[None], ahead, jnp.minimum(step, ahead))
+        needed = jnp.where((excess <= 0) | ~mdp.available, -jnp.inf, step)
+        needed = jnp.maximum(needed, jnp.where(stays & (size == 0), rate, -jnp.inf))
+        new = jnp.maximum(bound, top(needed))
+        return new, (new != bound).any()
+
+    def unfinished(n: Array, state: tuple[Array, Array]) -> Array:
+        return state[1] & (n < _FEWEST_RAISES + len(gains))
+
+    bound, failed = repeat(unfinished, raise_once, (guess, active))
+    return jnp.where(failed, jnp.inf, bound)

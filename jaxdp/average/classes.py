@@ -1,0 +1,68 @@
+"""The closed classes of a chain: the sets of states in which, once there, it stays forever."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxdp import linear
+from jaxdp.core.discount import Discount
+from jaxdp.core.lanes import repeat
+from jaxdp.episodes import graph
+from jaxdp.models.base import MDP
+
+_FAINT = {"float64": 2.0**-30, "float32": 2.0**-13}
+"""One over a horizon that is long, and yet leaves a value seven digits, or in float32 three."""
+_ROUGHLY = 2.0**-6
+"""Visits that are right to this share tell which states are visited often."""
+
+
+def faint_discount(dtype: np.dtype) -> Discount:
+    """A discount under which a model acts nearly as in the long run, and every chain is regular."""
+    complement = np.array(_FAINT[dtype.name], dtype)
+    return Discount(np.array(1 - complement, dtype), complement)
+
+
+class Classes(NamedTuple):
+    """Each closed class is named by its head, a state that it visits often."""
+
+    head: Array
+    """`[S]`, the head of each state's class, or -1 for a transient state."""
+
+    @property
+    def is_recurrent(self) -> Array:
+        """`[S]`, whether a state is in a class."""
+        return self.head >= 0
+
+    @property
+    def is_head(self) -> Array:
+        """`[S]`, true for one state of each class."""
+        return self.head == jnp.arange(len(self.head))
+
+    def spread(self, at_heads: Array) -> Array:
+        """What its head holds in each recurrent state, and 0 in the others."""
+        return jnp.where(self.is_recurrent, at_heads[self.head], 0)
+
+
+def closed_classes(chain: MDP, active: Array) -> Classes:
+    """Find the classes. Round trips from a rarely visited head would be too long to compute."""
+    chain = lax.stop_gradient(chain)
+    system = linear.System(chain, faint_discount(chain.dtype), jnp.ones_like(chain.start))
+    visits = linear.solve(system, enough=_ROUGHLY, active=active, transpose=True).x
+    return Classes(_by_sweeps(chain, visits, active))
+
+
+def _by_sweeps(chain: MDP, visits: Array, active: Array) -> Array:
+    """Takes as many sweeps as the longest of the shortest paths has steps."""
+    order = jnp.argsort(visits).astype(jnp.int32)
+    numbers = jnp.arange(len(order), dtype=chain.dtype)
+    rank = jnp.zeros_like(numbers).at[order].set(numbers)
+    is_head = graph.class_heads(chain, rank, active)
+
+    def pass_back(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        head = jnp.maximum(state[0], chain.largest(state[0])[0])
+        return head, (head != state[0]).any()
+
+    head = repeat(lambda _, state: state[1], pass_back, (jnp.where(is_head, numbers, -1), active))
+    return jnp.where(graph.may_follow(chain, is_head, active), head[0], -1).astype(jnp.int32)
