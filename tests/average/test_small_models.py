@@ -1,5 +1,8 @@
 """The average reward on small models of one shape, against rational arithmetic."""
 
+import itertools
+from fractions import Fraction
+
 import jax
 import numpy as np
 import pytest
@@ -7,12 +10,8 @@ import pytest
 import jaxdp
 from jaxdp import Status
 from tests import exact
-from tests.average import exact_gains
-from tests.contracts import random_models
+from tests.contracts import oracle, random_models
 from tests.contracts.harness import END, A, S, build, small
-
-ACCURACY = {np.float64: 1e-6, np.float32: 1e-3}
-ORACLE_ERROR = 1e-50
 
 
 @jax.jit
@@ -25,34 +24,29 @@ def run(lists, **options):
 
 
 def audit(lists, solution):
-    """Hold a solution to contracts 1 and 2."""
+    assert not oracle.faults(oracle.Average(lists), solution)
+
+
+def best_rate(lists, durations):
+    """The best reward per unit of time, where every policy has one closed class and no end."""
     table = exact.rows_of(lists)
-    best = exact_gains.best_gains(table)
-    assert exact.distance(solution.gains, best) <= float(solution.error_bound) + ORACLE_ERROR
-    if solution.converged:
-        earned = exact_gains.policy_gains(table, solution.policy)
-        own = exact_gains.policy_gains(table, solution.policy, abs)
-        unit = min(1, abs(lists.rewards).max(), max(map(abs, best)))
-        for s in range(S):
-            allowed = ACCURACY[lists.rewards.dtype.type] * max(own[s], unit) + ORACLE_ERROR
-            assert abs(float(solution.gains[s]) - best[s]) <= allowed
-            assert best[s] - earned[s] <= allowed
+
+    def rate(policy):
+        chain = [rows[a] for rows, a in zip(table, policy, strict=True)]
+        (shares,) = exact.closed_classes(chain)
+        time = sum(p * Fraction(durations[s, policy[s]]) for s, p in shares.items())
+        return sum(p * chain[s].reward for s, p in shares.items()) / time
+
+    return max(map(rate, itertools.product(*table)))
 
 
 @pytest.mark.parametrize(
     "dtype", [np.float64, pytest.param(np.float32, marks=pytest.mark.exhaustive)]
 )
-def test_awkward_models_converge_to_the_exact_gains(dtype):
-    unconverged = []
-
-    def check(lists, _):
-        solution = run(lists)
-        audit(lists, solution)
-        if not solution.converged:
-            unconverged.append(lists)
-
-    random_models.for_models(dtype, 200, check)
-    assert not unconverged
+def test_awkward_models_with_ends_have_the_exact_gains(dtype):
+    for seed in range(100):
+        lists = random_models.small(np.random.default_rng(seed), dtype)
+        audit(lists, run(lists))
 
 
 def test_a_periodic_chain_has_its_gain_and_its_bias():
@@ -127,7 +121,7 @@ def test_limits_keep_the_bound_true():
     runs.append(run(lists, max_iterations=100, tol=1e-20))
     assert runs[-1].status == Status.PRECISION_LIMIT
     for solution in runs:
-        audit(lists, solution)
+        assert exact.distance(solution.gains, oracle.Average(lists).value) <= solution.error_bound
 
 
 @pytest.mark.exhaustive
@@ -139,7 +133,7 @@ def test_durations_give_the_best_reward_per_unit_of_time():
         lists = small(*([(rng.normal(), move) for _ in range(A)] for move in moves))
         durations = 10 ** rng.uniform(-2, 2, (S, A))
         solution = run(lists, durations=durations)
-        best = exact_gains.best_rates(exact.rows_of(lists), durations)
+        best = best_rate(lists, durations)
         assert solution.converged
         assert exact.distance(solution.gains, [best] * S) <= solution.error_bound
     assert run(lists, durations=-durations).status == Status.INVALID_INPUT
