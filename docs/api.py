@@ -10,7 +10,7 @@ from jaxdp import plot
 
 GROUPS = {
     "Models": "dense_mdp sparse_mdp from_transitions from_pairs from_scipy from_gymnasium "
-    "function_mdp load save shard to_dense MDP",
+    "function_mdp explore Exploration load save shard to_dense MDP",
     "Solvers": "solve value_iteration policy_iteration modified_policy_iteration evaluate_policy "
     "backward_induction average_reward stationary_distribution choose_method Options",
     "Results": "Solution History Status ConvergenceWarning",

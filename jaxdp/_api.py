@@ -4,6 +4,7 @@ from jaxdp import envs, reference
 from jaxdp.analysis import log_policy, occupancy, optimal_actions, q_values, regret
 from jaxdp.baseline import compare
 from jaxdp.builders.dense import dense_mdp
+from jaxdp.builders.exploration import Exploration, explore
 from jaxdp.builders.function import function_mdp
 from jaxdp.builders.gymnasium import from_gymnasium
 from jaxdp.builders.matrices import from_pairs, from_scipy
@@ -28,6 +29,7 @@ from jaxdp.sweeps.table import sweep_dataset, sweep_table
 __all__ = [
     "MDP",
     "ConvergenceWarning",
+    "Exploration",
     "History",
     "Options",
     "Solution",
@@ -39,6 +41,7 @@ __all__ = [
     "dense_mdp",
     "envs",
     "evaluate_policy",
+    "explore",
     "from_gymnasium",
     "from_pairs",
     "from_scipy",

@@ -30,7 +30,7 @@ from jaxdp.models.sparse import LIST_FIELDS, SparseMDP
 TABLE_ENTRIES = 2**25
 """Up to this many transitions are stored by default: 400 MB in float64."""
 
-Step = Callable[[Any, Array, Array, Array], tuple[Input, Input, Input]]
+Step = Callable[[Any, Any, Array, Array], tuple[Input, ...]]
 
 
 def function_mdp(
@@ -53,7 +53,8 @@ def function_mdp(
 
     Args:
         step: `step(params, state, action, event) -> (probability, next_state, reward)` for one
-            transition. The next state of an event with probability 0 is ignored.
+            transition. A fourth result, `done`, ends the episode after the reward. The next state
+            is ignored where the transition is done or has probability 0.
         params: a pytree of numbers. Put here whatever is swept or differentiated.
         states: a count, or a shape: then a state is an integer vector, numbered in C order.
         num_actions: actions run from 0.
@@ -81,7 +82,7 @@ def function_mdp(
     rule = _rule(step, feasible, terminal, params, space, num_actions, num_events)
     if tabulate is None:
         tabulate = rule.num_transitions <= TABLE_ENTRIES
-    chance, _, reward = rule.step.program.outputs
+    chance, _, reward, *_ = rule.step.program.outputs
     dtype = precision(params, otherwise=precision(chance, reward))
 
     checks = Checks()
@@ -132,22 +133,29 @@ def _rule(
     """Trace the user's functions for one transition, and check the shapes of their results."""
     state, index = (jax.ShapeDtypeStruct(shape, np.int32) for shape in (np.shape(states), ()))
 
-    def test(function: Callable[..., Input] | None, *args: Any) -> Traced | None:
-        traced = None if function is None else trace(function, params, *args)
-        if traced is not None and getattr(traced.program.outputs, "shape", None) != ():
-            raise ValueError("terminal and feasible must each return one boolean")
-        return traced
-
     traced = trace(step, params, state, index, index)
-    results = traced.program.outputs
-    if not isinstance(results, Sequence) or len(results) != 3:
-        raise ValueError("step must return (probability, next_state, reward)")
-    if (found := tuple(map(_shape, results))) != (wanted := ((), state.shape, ())):
-        raise ValueError(
-            f"step must return (probability, next_state, reward) of shapes {wanted}, found {found}"
-        )
-    tests = test(feasible, state, index), test(terminal, state)
+    check_results(traced.program.outputs, state.shape)
+    tests = trace_test(feasible, params, state, index), trace_test(terminal, params, state)
     return Rule(traced, *tests, states, num_actions, num_events)
+
+
+def trace_test(function: Callable[..., Input] | None, *args: Any) -> Traced | None:
+    """Trace `feasible` or `terminal`, if it is given."""
+    traced = None if function is None else trace(function, *args)
+    if traced is not None and getattr(traced.program.outputs, "shape", None) != ():
+        raise ValueError("terminal and feasible must each return one boolean")
+    return traced
+
+
+def check_results(results: Any, state_shape: tuple[int, ...] | None) -> None:
+    """Check what a step returns. With no `state_shape`, the next state is left to the caller."""
+    wanted = "step must return (probability, next_state, reward)"
+    if not isinstance(results, Sequence) or len(results) not in (3, 4):
+        raise ValueError(f"{wanted}, and optionally done")
+    found = tuple(map(_shape, results))
+    shapes = ((), found[1] if state_shape is None else state_shape, (), ())[: len(results)]
+    if found != shapes:
+        raise ValueError(f"{wanted} of shapes {shapes}, found {found}")
 
 
 def _shape(result: Any) -> tuple[int, ...] | None:

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jaxdp.builders.rows import Given, Padded, Rows, Wording, check_rows
 from jaxdp.builders.sparse import check_lists_size, list_fields
 from jaxdp.core.checks import Checks, Input, is_traced, namespace
-from jaxdp.models.rule import BLOCK_ENTRIES, Rule
+from jaxdp.models.rule import BLOCK_ENTRIES, Results, Rule
 
 SMALL_ENTRIES = 2**18
 """NumPy checks this many transitions in 20 ms. Compiling the checks takes 20 times as long."""
@@ -25,16 +25,16 @@ _LONG_PASS = 2**28
 """A pass over this many transitions takes about a second."""
 
 
-def _given(rule: Rule, dtype: np.dtype, *raw: Input) -> Given:
+def _given(rule: Rule, dtype: np.dtype, results: Results, terminal: Input, mask: Input) -> Given:
     """The validator's input, from what the user's functions returned."""
-    chances, successors, rewards, terminal, mask = raw
+    chances, successors, rewards, done = results
     xp = namespace(chances, rewards)
     if rule.pays_by_event:
         # An impossible event may well compute nonsense, such as the logarithm of a negative stock.
         rewards = xp.where((chances == 0) & ~xp.isfinite(rewards), 0, rewards)
     else:
         rewards = rewards[..., 0]
-    return Given(chances.astype(dtype), rewards.astype(dtype), terminal, mask, successors)
+    return Given(chances.astype(dtype), rewards.astype(dtype), terminal, mask, successors, done)
 
 
 @jax.jit
@@ -49,11 +49,11 @@ def _evaluate(rule: Rule, params: Any, states: Array, actions: Array, events: Ar
             function = jax.vmap(function, [0 if i == mapped else None for i in range(len(axes))])
         return function(*axes)
 
-    def step(*args: Any) -> list[Array]:
-        return [jnp.asarray(x) for x in rule.step(*args)]
+    def step(*args: Any) -> Results:
+        return Results.of(rule.step(*args))
 
     tests = over(rule.terminal, states), over(rule.feasible, states, actions)
-    return *over(step, states, actions, events), *tests
+    return over(step, states, actions, events), *tests
 
 
 @np.errstate(invalid="ignore", over="ignore")  # Pairs that are not used may compute anything.
@@ -65,11 +65,14 @@ def on_host(rule: Rule, params: Any, dtype: np.dtype, begin: int, end: int) -> R
     actions, events = (np.arange(n, dtype=np.int32) for n in (rule.num_actions, rule.num_events))
     with jax.core.eval_context():  # Now, even under the caller's jit.
         raw = jax.device_get(_evaluate(rule, params, states, actions, events))
-    chances, next_states, rewards, terminal, mask = raw
+    results, terminal, mask = raw
+    next_states = results.next_state
     terminal = np.zeros(len(states), bool) if terminal is None else terminal.astype(bool)
-    mask = np.ones(chances.shape[:2], bool) if mask is None else mask.astype(bool)
+    mask = np.ones(results.reward.shape[:2], bool) if mask is None else mask.astype(bool)
     successors = rule.number(next_states)
-    given = _given(rule, dtype, chances, np.maximum(successors, 0), rewards, terminal, mask)
+    given = _given(
+        rule, dtype, results._replace(next_state=np.maximum(successors, 0)), terminal, mask
+    )
     wording = Wording(mask="feasible").from_state(begin)
     try:
         rows = check_rows(Checks(), Padded(len(events)), given, wording, num_states=rule.num_states)
@@ -91,7 +94,7 @@ def _block(rule: Rule, params: Any, numbers: Array, dtype: np.dtype) -> Given:
     """The validator's input for these states, safe to differentiate."""
     terminal, mask = rule.choices(params, numbers)
     rows = rule.rows(params, numbers, rule.all_actions(numbers), mask & ~terminal[:, None])
-    return _given(rule, dtype, *rows, terminal, mask)
+    return _given(rule, dtype, rows, terminal, mask)
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "stride"))
@@ -125,7 +128,9 @@ def table_length(rule: Rule, params: Any, dtype: np.dtype) -> int:
     return length(1)
 
 
-def _shortened(successors: Array, probabilities: Array, length: int) -> tuple[Any, Any]:
+def _shortened(
+    successors: Array, probabilities: Array, ending: Array | None, length: int
+) -> tuple[Any, Any]:
     """Keep `length` entries, the last of which stands for all the events from there on."""
     if length == 0:
         return None, None
@@ -134,7 +139,7 @@ def _shortened(successors: Array, probabilities: Array, length: int) -> tuple[An
     head, tail = jnp.split(probabilities, [length - 1])
     merged = jnp.concatenate([head, tail.sum(0, keepdims=True)])
     # The rounding of that long sum must not leak more mass than a list of this length may.
-    mass = merged.sum(0, keepdims=True)
+    mass = merged.sum(0, keepdims=True) + (0 if ending is None else ending[None])
     return successors[:length], merged / jnp.where(mass > 0, mass, 1)
 
 
@@ -147,8 +152,10 @@ def _survey(rule: Rule, params: Any, dtype: np.dtype, length: int) -> tuple[dict
         grouping = Padded(rule.num_events)
         rows = check_rows(checks, grouping, given, Wording(), num_states=rule.num_states)
         is_small = length and rule.num_transitions <= SMALL_ENTRIES
-        fields = list_fields(rows if is_small else rows._replace(payoffs=None))
-        lists = _shortened(fields["successors"], fields["probabilities"], length)
+        fields = list_fields(
+            rows if is_small else rows._replace(payoffs=None, done_probabilities=None)
+        )
+        lists = _shortened(fields["successors"], fields["probabilities"], fields["done"], length)
         fields["successors"], fields["probabilities"] = lists
         fields["reward_error"] = jnp.broadcast_to(rows.reward_error, numbers.shape)
         return fields, jnp.broadcast_to(checks.valid, numbers.shape)

@@ -16,7 +16,7 @@ from jaxdp.cli.folder import Folder, fingerprint
 from jaxdp.cli.names import Solver
 from jaxdp.cli.sources import find_source
 from jaxdp.core.checks import Checks
-from jaxdp.sweeps.progress import progress_bar
+from jaxdp.core.progress import progress_bar
 
 STAGE_WORK = 2**33
 """Multiply-adds between checkpoints. Counting work, not time, makes a run repeatable."""

@@ -21,10 +21,10 @@ from jaxdp.cli.sources import Source
 from jaxdp.cli.sweep_changes import count_changes
 from jaxdp.cli.sweep_plan import Group, Plan, Results
 from jaxdp.cli.sweep_summary import summarise
+from jaxdp.core.progress import progress_bar
 from jaxdp.core.reductions import norm
 from jaxdp.sweeps.axes import check_axes
 from jaxdp.sweeps.program import Program
-from jaxdp.sweeps.progress import progress_bar
 from jaxdp.sweeps.sweep import prepare
 
 CHECKPOINT_SECONDS = 2.0

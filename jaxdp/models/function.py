@@ -38,16 +38,19 @@ class FunctionMDP(Table):
         """Successors and scaled probabilities, `[n, A, E]`."""
         return self._transitions(numbers)[:2]
 
-    def _transitions(self, numbers: Array) -> tuple[Array, Array, Array]:
-        """`_rows`, and each transition's reward."""
+    def _transitions(self, numbers: Array) -> tuple[Array, Array, Array, Array | None]:
+        """`_rows`, each transition's reward, and the probabilities of those that are done."""
         every = self.rule.all_actions(numbers)
         actions = every if self.actions is None else self.actions[:, numbers].T
         used = (self.rewards[:, numbers] > -jnp.inf).T & ~self.terminal[numbers][:, None]
-        chances, successors, payoffs = self.rule.rows(self.params, numbers, actions, used)
+        chances, successors, payoffs, done = self.rule.rows(self.params, numbers, actions, used)
         chances = jnp.where(used[..., None], chances.astype(self.dtype), 0)
         mass = chances.sum(-1, keepdims=True)
         payoffs = jnp.where(chances > 0, payoffs.astype(self.dtype), 0)
-        return jnp.maximum(successors, 0), chances / jnp.where(mass > 0, mass, 1), payoffs
+        chances, ended = chances / jnp.where(mass > 0, mass, 1), None
+        if done is not None:
+            chances, ended = jnp.where(done, 0, chances), jnp.where(done, chances, 0)
+        return jnp.maximum(successors, 0), chances, payoffs, ended
 
     def _over_states(self, rows: Callable[[Any, Array, Array], Array], value: Array) -> Array:
         """`rows(model, value, numbers)` over all states. A sharded model runs it in parts."""
@@ -76,23 +79,26 @@ class FunctionMDP(Table):
     def restrict(self, action: Array) -> MDP:
         if self.actions is not None:
             return self
-        return dataclasses.replace(
-            self, actions=action[None], rewards=pick(self.rewards, action)[None]
-        )
+        rewards, done = jax.tree.map(lambda x: pick(x, action)[None], (self.rewards, self.done))
+        return dataclasses.replace(self, actions=action[None], rewards=rewards, done=done)
 
     def outcomes_of(self, state: Array) -> Outcomes:
-        return outcomes(self, state, *(x[0] for x in self._transitions(jnp.int32(state)[None])))
+        rows = self._transitions(jnp.int32(state)[None])
+        return outcomes(self, state, *jax.tree.map(lambda x: x[0], rows))
 
     def stored(self) -> MDP:
         # A successor, a probability and a reward each, in blocks and then joined.
         size = 2 * self.work * (np.dtype(np.int32).itemsize + 2 * self.dtype.itemsize)
         check_memory(f"a table of {self.work:,} transitions", size)
-        successors, chances, payoffs, differ = _tabulated(self)
+        successors, chances, payoffs, ended, differ = _tabulated(self)
+        if not np.asarray(differ).any():
+            payoffs = ended = None
         return SparseMDP(
             **{field.name: getattr(self, field.name) for field in dataclasses.fields(Table)},
             successors=successors,
             probabilities=chances,
-            payoffs=payoffs if np.asarray(differ).any() else None,
+            payoffs=payoffs,
+            done_probabilities=ended,
         )
 
     def split(self, mesh: Mesh) -> MDP | None:
@@ -100,13 +106,14 @@ class FunctionMDP(Table):
 
 
 @jax.jit
-def _tabulated(mdp: FunctionMDP) -> list[Array]:
+def _tabulated(mdp: FunctionMDP) -> list[Any]:
     """The lists `[E, A, S]`, and whether the rewards differ within each row."""
 
-    def lists(numbers: Array) -> list[Array]:
-        successors, chances, payoffs = mdp._transitions(numbers)
-        most, least = (jnp.where(chances > 0, x, -jnp.inf).max(-1) for x in (payoffs, -payoffs))
-        return [x.T for x in (successors, chances, payoffs, most > -least)]
+    def lists(numbers: Array) -> list[Any]:
+        successors, chances, payoffs, ended = mdp._transitions(numbers)
+        can_happen = (chances if ended is None else chances + ended) > 0
+        most, least = (jnp.where(can_happen, x, -jnp.inf).max(-1) for x in (payoffs, -payoffs))
+        return jax.tree.map(jnp.transpose, [successors, chances, payoffs, ended, most > -least])
 
     return mdp.rule.in_blocks(lists, mdp.num_actions)
 

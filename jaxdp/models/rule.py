@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,21 @@ from jaxdp.models.base import STATIC, model
 
 BLOCK_ENTRIES = 2**17
 """Transitions computed at a time."""
+
+
+class Results(NamedTuple):
+    """What a user's step returns."""
+
+    probability: Input
+    next_state: Input
+    reward: Input
+    done: Input = None
+
+    @classmethod
+    def of(cls, returned: Any) -> "Results":
+        """Three or four results, as arrays."""
+        results = cls(*map(jnp.asarray, returned))
+        return results if results.done is None else results._replace(done=results.done != 0)
 
 
 @model
@@ -43,7 +58,12 @@ class Rule:
     @property
     def pays_by_event(self) -> bool:
         """False if the reward is computed without the event, and so is the same along a row."""
-        return self.step.program.may_depend(result=-1, argument=-1)
+        return self.step.program.may_depend(result=-2 if self.may_end else -1, argument=-1)
+
+    @property
+    def may_end(self) -> bool:
+        """Whether the step says which transitions are done."""
+        return len(self.step.program.outputs) == 4
 
     def state(self, number: Array) -> Array:
         """The state with this number, as the user's functions see it."""
@@ -75,17 +95,8 @@ class Rule:
             mask = jax.vmap(over_actions)(states, actions)
         return terminal.astype(bool), mask.astype(bool)
 
-    def outcome(
-        self, params: Any, number: Array, action: Array, event: Array
-    ) -> tuple[Array, Array, Array]:
-        """The user's `(probability, next_state, reward)`."""
-        probability, next_state, reward = self.step(params, self.state(number), action, event)
-        return jnp.asarray(probability), jnp.asarray(next_state), jnp.asarray(reward)
-
-    def rows(
-        self, params: Any, numbers: Array, actions: Array, used: Array
-    ) -> tuple[Array, Array, Array]:
-        """Probabilities, successors and rewards `[n, A, E]` of states `[n]`, actions `[n, A]`.
+    def rows(self, params: Any, numbers: Array, actions: Array, used: Array) -> Results:
+        """The step's results `[n, A, E]` for states `[n]` and actions `[n, A]`, states by number.
 
         A pair that is not `used` gets the results of one that is. Its own may be NaN, which would
         reach a gradient even through a mask.
@@ -97,9 +108,9 @@ class Rule:
             stand_in = jnp.take_along_axis(actions, used.argmax(1)[:, None], 1)
             actions = jnp.where(used, actions, stand_in)
 
-        def one(number: Array, action: Array, event: Array) -> tuple[Array, Array, Array]:
-            probability, next_state, reward = self.outcome(params, number, action, event)
-            return probability, self.number(next_state), reward
+        def one(number: Array, action: Array, event: Array) -> Results:
+            results = Results.of(self.step(params, self.state(number), action, event))
+            return results._replace(next_state=self.number(results.next_state))
 
         events = jnp.arange(self.num_events, dtype=jnp.int32)
         over_actions = jax.vmap(jax.vmap(one, (None, None, 0)), (None, 0, None))

@@ -1,0 +1,131 @@
+"""Numbering states that are pytrees of arrays: each is packed into words, and found by its hash."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxdp.core.checks import Input, check_memory, namespace
+
+ABSENT = -1
+_SLOTS_A_STATE = 2
+"""A table that is at most half full finds most states in its first or second slot."""
+_MULTIPLIERS = np.uint32([0x9E3779B9, 0x85EBCA6B, 0xC2B2AE35])
+"""The golden ratio, which sets the words apart, and the two of MurmurHash3's final mix."""
+
+
+class Packing(NamedTuple):
+    """Turns states into rows of 32-bit words, which are equal exactly if the states are."""
+
+    structure: Any
+    shapes: tuple[tuple[int, ...], ...]
+    dtypes: tuple[np.dtype, ...]
+
+    @property
+    def like(self) -> Any:
+        """The shapes and types of one state."""
+        return self.structure.unflatten(map(jax.ShapeDtypeStruct, self.shapes, self.dtypes))
+
+    @property
+    def _wide(self) -> list[np.dtype]:
+        """The types, each widened to a whole number of words."""
+        narrow = (np.float32 if jnp.issubdtype(x, jnp.floating) else np.int32 for x in self.dtypes)
+        return [
+            x if x.itemsize >= 4 else np.dtype(n) for x, n in zip(self.dtypes, narrow, strict=True)
+        ]
+
+    def leaves(self, state: Any, name: str) -> list[Array]:
+        """The arrays of one state, which must have this structure and these shapes."""
+        try:
+            leaves = [jnp.asarray(x) for x in self.structure.flatten_up_to(state)]
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} must have the structure of start: {error}") from None
+        if (found := tuple(x.shape for x in leaves)) != self.shapes:
+            raise ValueError(f"{name} must have arrays of shapes {self.shapes}, found {found}")
+        return leaves
+
+    def pack(self, leaves: list[Array]) -> tuple[Array, Array]:
+        """One state's words `[W]`, and whether they hold it exactly, as they do not hold NaN."""
+        words, is_exact = [], jnp.bool_(True)
+        for leaf, dtype, wide in zip(leaves, self.dtypes, self._wide, strict=True):
+            cast = leaf.astype(dtype)
+            is_exact &= (cast == leaf).all()
+            cast = jnp.where(cast == 0, 0, cast).astype(wide)  # Or -0.0 would be a second state.
+            words.append(lax.bitcast_convert_type(cast, np.uint32).ravel())
+        return jnp.concatenate(words), is_exact
+
+    def unpack(self, words: Input) -> Any:
+        """The states of words `[..., W]`, in NumPy or JAX."""
+        leaves, begin = [], 0
+        for shape, dtype, wide in zip(self.shapes, self.dtypes, self._wide, strict=True):
+            end = begin + math.prod(shape) * wide.itemsize // 4
+            part = words[..., begin:end].copy().view(wide)
+            leaves.append(part.astype(dtype).reshape(words.shape[:-1] + shape))
+            begin = end
+        return self.structure.unflatten(leaves)
+
+
+def _first_slot(words: Input, num_slots: int) -> Input:
+    """Where the search for each row of `words[N, W]` begins, the same in NumPy and in JAX."""
+
+    def mixed(x: Input) -> Input:
+        x = (x ^ (x >> 16)) * _MULTIPLIERS[1]
+        x = (x ^ (x >> 13)) * _MULTIPLIERS[2]
+        return x ^ (x >> 16)
+
+    places = np.arange(1, words.shape[1] + 1, dtype=np.uint32)[None] * _MULTIPLIERS[0]
+    hashes = mixed(namespace(words).sum(mixed(words + places), axis=1, dtype=np.uint32))
+    return hashes & np.uint32(num_slots - 1)
+
+
+class Numbering:
+    """A hash table on the host that numbers rows of words as they come, many at a time."""
+
+    def __init__(self, width: int) -> None:
+        self.count = 0
+        self.words = np.zeros((0, width), np.uint32)
+        self.slots = np.zeros(0, np.int32)
+
+    def add(self, rows: np.ndarray) -> np.ndarray:
+        """The number of each row. Those that are new take the next numbers."""
+        if self.count + len(rows) > len(self.words):
+            self._grow(self.count + len(rows))
+        numbers, last = np.empty(len(rows), np.int32), len(self.slots) - 1
+        todo, slot = np.arange(len(rows)), _first_slot(rows, len(self.slots))
+        while len(todo):
+            # Of the rows that meet in an empty slot, the first takes it.
+            empty = np.flatnonzero(self.slots[slot] == ABSENT)
+            new = empty[np.sort(np.unique(slot[empty], return_index=True)[1])]
+            begin, self.count = self.count, self.count + len(new)
+            self.slots[slot[new]] = np.arange(begin, self.count)
+            self.words[begin : self.count] = rows[todo[new]]
+            numbers[todo] = found = self.slots[slot]
+            differs = (self.words[found] != rows[todo]).any(1)
+            todo, slot = todo[differs], (slot[differs] + 1) & last
+        return numbers
+
+    def _grow(self, least: int) -> None:
+        room, width, known = 1 << least.bit_length(), self.words.shape[1], self.words[: self.count]
+        check_memory(f"a table of {least:,} states", 4 * room * (width + _SLOTS_A_STATE))
+        self.words = np.empty((room, width), np.uint32)
+        self.words[: self.count] = known
+        self.slots = np.full(_SLOTS_A_STATE * room, ABSENT, np.int32)
+        todo, slot = np.arange(self.count), _first_slot(known, len(self.slots))
+        while len(todo):
+            is_empty = self.slots[slot] == ABSENT
+            self.slots[slot[is_empty]] = todo[is_empty]
+            left = self.slots[slot] != todo
+            todo, slot = todo[left], (slot[left] + 1) & (len(self.slots) - 1)
+
+
+def look_up(slots: Array, known: Array, words: Array) -> Array:
+    """The number that a `Numbering`, with these slots and known words, gave to one row."""
+
+    def is_taken_by_another(slot: Array) -> Array:
+        return (slots[slot] != ABSENT) & (known[slots[slot]] != words).any()
+
+    first, last = _first_slot(words[None], len(slots))[0], np.uint32(len(slots) - 1)
+    return slots[lax.while_loop(is_taken_by_another, lambda slot: (slot + 1) & last, first)]

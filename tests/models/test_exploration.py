@@ -1,0 +1,159 @@
+"""Steps that are done, and the search for a simulator's states."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxdp
+from jaxdp import reference
+from jaxdp.builders.numbering import Numbering, look_up
+
+GOAL, GAMMA = 6, 0.9
+
+
+def bet(heads, coins, stake, event):
+    """The gambler's problem, with stakes of 1 to 3. It is done at either end, and pays the coins."""
+    coins = coins + (2 * event - 1) * (stake + 1)
+    done = (coins <= 0) | (coins >= GOAL)
+    return jnp.where(event == 1, heads, 1 - heads), coins, done * jnp.maximum(coins, 0), done
+
+
+def bet_values(heads):
+    transitions, rewards = np.zeros((GOAL, 3, GOAL)), np.zeros((GOAL, 3))
+    for coins, stake, event in np.ndindex(GOAL, 3, 2):
+        chance, after = (heads, coins + stake + 1) if event else (1 - heads, coins - stake - 1)
+        if 0 < after < GOAL:
+            transitions[coins, stake, after] += chance
+        else:
+            rewards[coins, stake] += chance * max(after, 0)
+    return reference.policy_iteration(transitions, rewards, GAMMA)[0]
+
+
+@pytest.mark.parametrize("tabulate", [True, False])
+def test_a_done_step_pays_and_ends_wherever_it_leads(tabulate):
+    def build(heads):
+        sizes = {"states": GOAL, "num_actions": 3, "num_events": 2}
+        return jaxdp.function_mdp(bet, heads, **sizes, tabulate=tabulate)
+
+    for mdp in (build(0.4), jax.jit(build)(0.4), build(0.4).stored()):
+        np.testing.assert_allclose(jaxdp.solve(mdp, GAMMA).value, bet_values(0.4), atol=1e-9)
+        keys = jax.random.split(jax.random.key(0), 50)
+        steps = jax.vmap(lambda key, mdp=mdp: jaxdp.sample_step(mdp, 5, 1, key))(keys)
+        seen = zip(steps.reward.tolist(), steps.done.tolist(), strict=True)
+        assert set(seen) == {(7.0, True), (0.0, False)}
+
+
+@pytest.mark.exhaustive
+def test_a_shortened_table_keeps_its_chance_of_ending():
+    def step(_, state, action, event):
+        return 1 / 1024, jnp.maximum(state - event, 0) % 4, 1.0, event % 4 == 0
+
+    mdp = jaxdp.function_mdp(step, states=8, num_actions=128, num_events=1024)
+    assert mdp.row_length < 1024
+    np.testing.assert_allclose(jaxdp.solve(mdp, GAMMA).value, 1 / (1 - GAMMA * 0.75))
+
+
+def boxed_bet(heads, state, stake, event):
+    chance, coins, *rest = bet(heads, state["coins"], stake, event)
+    return chance, {"coins": coins, "odd": (coins % 2 == 1, -0.0 * jnp.ones(2) * stake)}, *rest
+
+
+def boxed(coins):
+    return {"coins": coins, "odd": (coins % 2 == 1, np.zeros(2))}
+
+
+def test_the_states_of_a_pytree_are_found_and_mapped_both_ways():
+    found = jaxdp.explore(boxed_bet, 0.4, start=boxed(2), num_actions=3, num_events=2)
+    coins = np.asarray(found.states["coins"])
+    assert coins[0] == 2
+    assert sorted(coins) == [1, 2, 3, 4, 5]
+    value = jaxdp.solve(found.mdp, GAMMA).value
+    np.testing.assert_allclose(value, bet_values(0.4)[coins], atol=1e-9)
+    numbers = jax.jit(lambda found: jax.vmap(found.index)(found.states))(found)
+    assert numbers.tolist() == list(range(5))
+    assert [found.index(boxed(x)) for x in (0, 6, 2.5)] == [-1, -1, -1]
+
+    slope = jax.grad(lambda heads: jaxdp.solve(found.rebuild(heads), GAMMA).value[0])(0.45)
+    assert slope == pytest.approx((bet_values(0.450001) - bet_values(0.449999))[2] / 2e-6)
+
+
+def test_starts_masks_and_terminal_states_limit_the_search():
+    found = jaxdp.explore(
+        lambda _, x, action, event: (1.0, x + 0.5 + action, -1.0),
+        starts=(np.array([0, 1, 0]), [0.25, 0.5, 0.25]),
+        num_actions=2,
+        feasible=lambda _, x, action: action == 0,
+        terminal=lambda _, x: x >= 2,
+    )
+    assert sorted(found.states.tolist()) == [0, 0.5, 1, 1.5, 2]
+    assert found.mdp.start @ jaxdp.solve(found.mdp, GAMMA).value == pytest.approx(
+        -(3.439 + 1.9) / 2
+    )
+
+
+def test_rows_keep_their_numbers_while_the_table_grows():
+    rows = np.random.default_rng(0).integers(12, size=(6000, 3)).astype(np.uint32)
+    numbering = Numbering(3)
+    numbers = np.concatenate([numbering.add(part) for part in np.array_split(rows, 40)])
+    assert numbering.count == len(np.unique(rows, axis=0))
+    np.testing.assert_array_equal(numbering.words[numbers], rows)
+    find = jax.jit(jax.vmap(look_up, (None, None, 0)))
+    np.testing.assert_array_equal(find(numbering.slots, numbering.words, rows), numbers)
+
+
+def test_a_search_compiles_a_bounded_number_of_times(compilations):
+    def step(_, cell, action, event):
+        return 1.0, cell.at[action].add(1) % 200, 0.0
+
+    found = jaxdp.explore(step, start=np.zeros(2, np.int32), num_actions=2)
+    assert found.mdp.num_states == 200**2
+    assert len(compilations) <= 4
+
+
+def slippery(slip, x, action, event):
+    slips = jax.jit(jax.random.uniform)(jax.random.key(0)) < slip
+    return 1.0, jnp.where(slips & (x == 2), 0, x + 1), 0.0, x == 3
+
+
+def test_a_key_is_refused_if_and_only_if_it_matters():
+    assert jaxdp.explore(slippery, 0.0, start=0, num_actions=1).mdp.num_states == 4
+    with pytest.raises(ValueError, match="depends on random numbers at state 2, action 0"):
+        jaxdp.explore(slippery, 1e-9, start=0, num_actions=1)
+    assert jaxdp.explore(slippery, 1e-9, start=0, num_actions=1, check_keys=False)
+
+
+def raw_key_in_state(_, key, action, event):
+    return 1.0, jax.random.split(key)[0], 0.0
+
+
+def key_in_loop(_, x, action, event):
+    def draw(i, _):
+        return jax.random.uniform(jax.random.key(i))
+
+    return 1.0, x, jax.lax.fori_loop(0, 2, draw, 0.0)
+
+
+@pytest.mark.parametrize(
+    ("step", "start", "message"),
+    [
+        (lambda _, x, a, e: (1.0, x + 1, 0.0), 0, "more than max_states = 50 states.* being 50"),
+        (lambda _, x, a, e: (1.0 - (x == 7), x + 1, 0.0), 5, "at state 7, action 0 sum to 0"),
+        (lambda _, x, a, e: (1.0, jnp.sqrt(x - 1), 0.0), 1.0, "NaN at state 0.0, action 0"),
+        (lambda _, x, a, e: (1.0, (x, x), 0.0), 0, "next_state must have arrays of shapes"),
+        (lambda _, x, a, e: (1.0, x["a"], 0.0), {"a": 0}, "must have the structure of start"),
+        (lambda _, x, a, e: (x, 0.0), 0, "step must return"),
+        (raw_key_in_state, np.uint32([0, 0]), "depends on random numbers"),
+        (key_in_loop, 0, "cannot be checked"),
+    ],
+)
+def test_a_faulty_simulator_is_named(step, start, message):
+    with pytest.raises(ValueError, match=message):
+        jaxdp.explore(step, start=start, num_actions=1, max_states=50)
+
+
+def test_keys_and_tracers_cannot_be_searched():
+    with pytest.raises(ValueError, match="start holds a PRNG key"):
+        jaxdp.explore(raw_key_in_state, start=jax.random.key(0), num_actions=1)
+    with pytest.raises(ValueError, match="rebuild"):
+        jax.jit(lambda p: jaxdp.explore(bet, p, start=2, num_actions=3, num_events=2))(0.4)
