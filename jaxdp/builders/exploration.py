@@ -85,8 +85,8 @@ class Exploration:
 
     mdp: MDP
     states: Any
-    words: Array
-    slots: Array
+    words: Input
+    slots: Input
     simulator: Simulator
 
     def index(self, state: Any) -> Array:
@@ -112,7 +112,8 @@ class Exploration:
             return probability, self.index(next_state), *rest
 
         like = simulator.step.program.arguments[0]
-        if jax.tree.structure(params) != jax.tree.structure(like):
+        structure: Any = jax.tree.structure(like)
+        if structure != jax.tree.structure(params):
             raise ValueError(f"params must be like those given to explore, {like}")
         return function_mdp(
             step,
@@ -210,7 +211,7 @@ def explore(
         max_states=max_states,
     )
     words = numbering.words[: numbering.count]
-    return Exploration(mdp, *on_device((packing.unpack(words), words, numbering.slots)), simulator)
+    return on_device(Exploration(mdp, packing.unpack(words), words, numbering.slots, simulator))
 
 
 def _starts(start: Any, starts: tuple[Any, Input] | None) -> tuple[Any, Input]:

@@ -13,7 +13,7 @@ from jaxdp.core.checks import Input, check_memory, namespace
 ABSENT = -1
 _SLOTS_A_STATE = 2
 """A table that is at most half full finds most states in its first or second slot."""
-_MULTIPLIERS = np.uint32([0x9E3779B9, 0x85EBCA6B, 0xC2B2AE35])
+_MULTIPLIERS = np.array([0x9E3779B9, 0x85EBCA6B, 0xC2B2AE35], np.uint32)
 """The golden ratio, which sets the words apart, and the two of MurmurHash3's final mix."""
 
 

@@ -13,7 +13,7 @@ GOAL, GAMMA = 6, 0.9
 
 
 def bet(heads, coins, stake, event):
-    """The gambler's problem, with stakes of 1 to 3. It is done at either end, and pays the coins."""
+    """The gambler's problem, with stakes up to 3. It ends at either end, and pays the coins."""
     coins = coins + (2 * event - 1) * (stake + 1)
     done = (coins <= 0) | (coins >= GOAL)
     return jnp.where(event == 1, heads, 1 - heads), coins, done * jnp.maximum(coins, 0), done

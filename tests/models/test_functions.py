@@ -98,7 +98,11 @@ def test_a_fault_is_found_in_a_model_that_is_checked_in_blocks():
 @pytest.mark.parametrize(
     ("step", "options", "message"),
     [
-        (lambda _, s, a, e: (1.0, s), {}, r"must return \(probability, next_state, reward\)$"),
+        (
+            lambda _, s, a, e: (1.0, s),
+            {},
+            r"must return \(probability, next_state, reward\), and optionally done$",
+        ),
         (lambda _, s, a, e: (1.0, [s, s], 0), {}, r"found \(\(\), \(2,\), \(\)\)"),
         (priced, {"terminal": lambda _, s: jnp.ones(2, bool)}, "must each return one boolean"),
     ],
