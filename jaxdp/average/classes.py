@@ -1,16 +1,20 @@
 """The closed classes of a chain: the sets of states in which, once there, it stays forever."""
 
-from typing import NamedTuple
+import importlib
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxdp import linear
+from jaxdp.core import host
 from jaxdp.core.discount import Discount
 from jaxdp.core.lanes import repeat
 from jaxdp.episodes import graph
+from jaxdp.linear.solver import DIRECT_STATES
 from jaxdp.models.base import MDP
+from jaxdp.models.entries import has_entries
 
 _FAINT = {"float64": 2.0**-30, "float32": 2.0**-13}
 """One over a horizon that is long, and yet leaves a value seven digits, or in float32 three."""
@@ -50,7 +54,23 @@ def closed_classes(chain: MDP, active: Array) -> Classes:
     chain = lax.stop_gradient(chain)
     system = linear.System(chain, faint_discount(chain.dtype), jnp.ones_like(chain.start))
     visits = linear.solve(system, enough=_ROUGHLY, active=active, transpose=True).x
-    return Classes(_by_sweeps(chain, visits, active))
+    if chain.num_states <= DIRECT_STATES or not has_entries(chain):
+        return Classes(_by_sweeps(chain, visits, active))
+    none = jnp.full(chain.num_states, -1, jnp.int32)
+
+    def by_scipy(chain: MDP, visits: Array) -> Array:
+        return host.call(_heads, none, chain.entries(), chain.ending[0], visits)
+
+    return Classes(
+        host.either(
+            lambda: host.lane_by_lane(active, by_scipy, none, chain, visits),
+            lambda: _by_sweeps(chain, visits, active),
+        )
+    )
+
+
+def _heads(*arguments: Any) -> np.ndarray:
+    return importlib.import_module("jaxdp.average.on_host").heads(*arguments)  # It loads SciPy.
 
 
 def _by_sweeps(chain: MDP, visits: Array, active: Array) -> Array:

@@ -1,5 +1,6 @@
 """The interface of a linear solver."""
 
+import math
 from typing import NamedTuple, Protocol
 
 from jax import Array
@@ -16,6 +17,8 @@ class Request(NamedTuple):
     """A residual that is small enough. At 0, each equation is solved down to its own rounding."""
     active: Array | bool
     """False in a lane that is to make no trips."""
+    effort: Array | float = math.inf
+    """The multiply-adds that are worth spending. An elimination declines if it would need more."""
 
 
 class Solved(NamedTuple):

@@ -1,7 +1,9 @@
 """Large systems, whose matrix is only ever applied: sweeps and BiCGSTAB.
 
 This is iterative refinement. Each round solves for a correction from the true residual, so no inner
-method has to be trusted.
+method has to be trusted. Once the rounds prove slow, the system is offered to an elimination, with
+an effort in proportion to what they have cost so far. Neither can then waste much more time than the
+other would have needed.
 """
 
 from typing import NamedTuple
@@ -9,9 +11,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdp.core.host import lane_by_lane
 from jaxdp.core.lanes import repeat, select
 from jaxdp.core.reductions import norm, peaks, roundoff
-from jaxdp.linear.base import Request, Solved, oriented
+from jaxdp.linear.base import LinearSolver, Request, Solved, oriented
 from jaxdp.linear.system import Operator
 
 _FIRST_LENGTH = 16
@@ -23,6 +26,12 @@ _QUICK = 256
 _NEAR_FLOOR = 32
 """Within this many roundings, a round that does not halve the error shows that it is noise."""
 _SWEEPS_A_TEST = 4
+_LEVERAGE = 64
+"""An elimination may cost this many times the slow rounds before it: far more would follow them."""
+_HAND_OVER = 2**18
+"""Multiply-adds that take as long as handing a system over does."""
+_LONG = {"float64": 2.0**32, "float32": 2.0**14}
+"""Where x is this many times b, a residual at the rounding of x leaves it too few right digits."""
 
 
 class _Point(NamedTuple):
@@ -42,9 +51,10 @@ class _Round(NamedTuple):
     """The error at the start of this pair of rounds."""
     sweeps: Array
     finished: Array
+    ok: Array
 
 
-def iteration(request: Request, *, transpose: bool) -> Solved:
+def iteration(request: Request, *, transpose: bool, helper: LinearSolver | None = None) -> Solved:
     """Rounds of sweeps, which never do harm, in turn with rounds of BiCGSTAB if they were slow."""
     system, b = request.system, request.system.rewards
     apply, carry = (oriented(f, b, transpose) for f in (system.apply, system.carry))
@@ -85,14 +95,31 @@ def iteration(request: Request, *, transpose: bool) -> Solved:
         hopeless = ~(point.error < 0.99 * old.error_before) & (length >= patience)
         ended = ~is_sweeping & (is_noise | hopeless | (n >= 2 * _MOST_PAIRS))
         before = jnp.where(is_sweeping, old.error_before, point.error)
-        return _Round(point, before, old.sweeps + sweeps + steps + 1, ended | (point.error == 0))
+        finished = ended | (point.error == 0)
+        new = _Round(point, before, old.sweeps + sweeps + steps + 1, finished, point.is_near_floor)
+        return new if helper is None else helped(helper, old, new, ~is_sweeping & (n > 0))
+
+    def helped(helper: LinearSolver, old: _Round, new: _Round, ends_pair: Array) -> _Round:
+        x, spent = new.point.x, new.sweeps.astype(b.dtype) * float(system.chain.work)
+        is_slow = ends_pair & ~(new.point.error <= old.error_before / _QUICK)
+        is_long = norm(x) > _LONG[b.dtype.name] * norm(b)
+        asks = jnp.where(new.finished, ~new.ok | is_long, is_slow & (spent >= _HAND_OVER))
+        effort = jnp.where(new.finished & ~new.ok, jnp.inf, _LEVERAGE * jnp.fmax(spent, _HAND_OVER))
+        solved = lane_by_lane(
+            asks & ~old.finished,
+            lambda request: helper(request, transpose=transpose)[:2],
+            (x, jnp.bool_(False)),
+            request._replace(effort=effort),
+        )
+        point = new.point._replace(x=jnp.where(solved[1], solved[0], x))
+        return new._replace(point=point, finished=new.finished | solved[1], ok=new.ok | solved[1])
 
     unknown = jnp.array(jnp.inf, b.dtype)
     guess = jnp.where((b == 0).all(), 0, request.guess)
     first = _Point(guess, jnp.zeros_like(b), unknown, unknown, jnp.bool_(False))
-    start = _Round(first, unknown, jnp.int32(0), ~jnp.asarray(request.active))
+    start = _Round(first, unknown, jnp.int32(0), ~jnp.asarray(request.active), jnp.bool_(False))
     end = repeat(lambda _, state: ~state.finished, one_round, start)
-    return Solved(end.point.x, end.point.is_near_floor, end.sweeps)
+    return Solved(end.point.x, end.ok, end.sweeps)
 
 
 def _sweeps(onward: Operator, point: _Point, length: Array, live: Array) -> tuple[Array, Array]:

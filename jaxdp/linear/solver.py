@@ -7,11 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.core.lanes import when
+from jaxdp.core import host
 from jaxdp.linear.base import LinearSolver, Request, Solved
 from jaxdp.linear.direct import elimination
 from jaxdp.linear.iterative import iteration
+from jaxdp.linear.sparse import sparse_elimination
 from jaxdp.linear.system import System
+from jaxdp.models.base import MDP
+from jaxdp.models.entries import has_entries
 
 DIRECT_STATES = 128
 """Up to this many states, inverting the matrix costs no more than iterating would."""
@@ -19,24 +22,33 @@ RESCUE_STATES = 1024
 """Up to this many, inverting it takes about a second, which is better than failing."""
 
 
-def iteration_or_elimination(request: Request, *, transpose: bool) -> Solved:
-    """Iterate, and eliminate where that fails, as on several nearly closed groups of states."""
-    solved = iteration(request, transpose=transpose)
-    failed = request.active & ~solved.ok
-
-    @jax.custom_batching.sequential_vmap  # One matrix at a time, however many lanes there are.
-    def rescue(request: Request, solved: Solved) -> Solved:
-        eliminate = functools.partial(elimination, request, transpose=transpose, at_once=False)
-        return lax.cond(request.active, eliminate, lambda: solved)
-
-    return when(failed, lambda: rescue(request._replace(active=failed), solved), solved)
+def _dense_elimination(request: Request, *, transpose: bool) -> Solved:
+    """Invert the matrix, if it is small enough and worth the effort."""
+    b = request.system.rewards
+    declined = Solved(b, jnp.bool_(False), jnp.int32(0))
+    if len(b) > RESCUE_STATES:
+        return declined
+    eliminate = functools.partial(elimination, request, transpose=transpose, at_once=False)
+    return lax.cond(request.effort >= float(len(b)) ** 3, eliminate, lambda: declined)
 
 
-def solver_for(num_states: int) -> LinearSolver:
-    """The solver that suits a system of this size."""
-    if num_states <= DIRECT_STATES:
+def _any_elimination(request: Request, *, transpose: bool) -> Solved:
+    """Sparse elimination where the program can call the host, and dense elimination elsewhere."""
+    sparse, dense = (
+        functools.partial(solver, request, transpose=transpose)
+        for solver in (sparse_elimination, _dense_elimination)
+    )
+    return host.either(sparse, dense)
+
+
+def solver_for(chain: MDP) -> LinearSolver:
+    """The solver that suits a chain of this size and kind."""
+    if chain.num_states <= DIRECT_STATES:
         return elimination
-    return iteration_or_elimination if num_states <= RESCUE_STATES else iteration
+    if has_entries(chain):
+        return functools.partial(iteration, helper=_any_elimination)
+    is_small = chain.num_states <= RESCUE_STATES
+    return functools.partial(iteration, helper=_dense_elimination if is_small else None)
 
 
 def solve(
@@ -52,9 +64,9 @@ def solve(
     chex.assert_shape(b, (system.chain.num_states,))
     guess = jnp.zeros_like(b) if guess is None else guess
     request = Request(system, guess, jnp.asarray(enough, b.dtype), jnp.asarray(active))
-    return _solve(solver_for(len(b)), request, transpose)
+    return _solve(request, transpose)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2))  # Traced once, however many stages call it.
-def _solve(solver: LinearSolver, request: Request, transpose: bool) -> Solved:
-    return solver(request, transpose=transpose)
+@functools.partial(jax.jit, static_argnums=1)  # Traced once, however many stages call it.
+def _solve(request: Request, transpose: bool) -> Solved:
+    return solver_for(request.system.chain)(request, transpose=transpose)

@@ -13,6 +13,7 @@ from jax import Array, lax
 from jaxdp.core.checks import is_traced
 from jaxdp.core.reductions import roundoff, top, total
 from jaxdp.core.sweeping import sweeps
+from jaxdp.models.entries import Entries, state_by_state
 from jaxdp.models.outcomes import Outcomes, Transitions, list_outcomes, outcomes
 
 M = TypeVar("M")
@@ -206,6 +207,10 @@ class MDP(abc.ABC):
     def restrict(self, action: Array) -> "MDP | None":
         """The one-action model that takes `action[s]` in state s, if it can be stored cheaply."""
         return None
+
+    def entries(self) -> Entries | None:
+        """The matrix of a one-action model, for sparse elimination. None if it is too large."""
+        return state_by_state(self)
 
     # Sampling, saving and sharding.
 

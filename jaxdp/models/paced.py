@@ -8,6 +8,7 @@ from jax import Array
 from jaxdp.core.reductions import peak, pick, roundoff
 from jaxdp.models.base import MDP, View, model
 from jaxdp.models.chain import follow
+from jaxdp.models.entries import Entries
 
 _PACING_ROUNDINGS = 4
 """A pace is a quotient, and multiplies a mean. A mixed policy's duration is a rounded sum."""
@@ -63,6 +64,11 @@ class Paced(View):
     def largest(self, value: Array) -> Array:
         waits = (self._pace < 1) & ~self.terminal[None]
         return jnp.maximum(self.mdp.largest(value), jnp.where(waits, value[None], -jnp.inf))
+
+    def entries(self) -> Entries | None:
+        """Without the waiting, which neither moves the chain nor joins its states."""
+        entries = self.mdp.entries()
+        return entries and entries.scaled(self._pace[0])
 
     def restrict(self, action: Array) -> MDP:
         return Paced(follow(self.mdp, action), pick(self.durations, action)[None], self.tick)

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 
 from jaxdp.core.reductions import one_hot
 from jaxdp.models.base import MDP, STATIC, model
+from jaxdp.models.entries import Entries
 from jaxdp.models.outcomes import Transitions, joined
 from jaxdp.models.sharded import placed
 from jaxdp.models.sparse import LIST_FIELDS, ShardedSparseMDP, SparseMDP, gather
@@ -65,6 +66,10 @@ class RaggedMDP(SparseMDP):
 
     def successors_of(self, state: Array) -> tuple[Array, Array]:
         return self._row("successors", state), self._row("probabilities", state)
+
+    def entries(self) -> Entries:
+        pieces = self.piece_state[:, None], self.piece_successors, self.piece_probabilities
+        return jax.tree.map(jnp.append, super().entries(), Entries.of_rows(*pieces))
 
     def drift_at(self, state: Array, value: Array) -> Array:
         def add_piece(piece: Array, drift: Array) -> Array:

@@ -9,6 +9,7 @@ from jax import Array
 from jaxdp.core.reductions import pick
 from jaxdp.models.base import MDP, View, model
 from jaxdp.models.dense import DenseMDP
+from jaxdp.models.entries import Entries
 from jaxdp.models.sparse import SparseMDP
 
 
@@ -50,6 +51,9 @@ class Rewarded(View):
 
     def successors_of(self, state: Array) -> tuple[Array, Array]:
         return self.mdp.successors_of(state)
+
+    def entries(self) -> Entries | None:
+        return self.mdp.entries()
 
     def restrict(self, action: Array) -> MDP | None:
         if (chain := self.mdp.restrict(action)) is None:

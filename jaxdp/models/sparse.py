@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxdp.core.reductions import pick, top, total
 from jaxdp.models.base import MDP, STATIC, Table, model
+from jaxdp.models.entries import Entries
 from jaxdp.models.outcomes import Outcomes, outcomes
 from jaxdp.models.sharded import AXIS, LISTS, in_parts, placed
 
@@ -93,6 +94,10 @@ class SparseMDP(Table):
 
     def successors_of(self, state: Array) -> tuple[Array, Array]:
         return self.successors[..., state].T, self.probabilities[..., state].T
+
+    def entries(self) -> Entries:
+        lists = (x[:, 0, : self.num_states].T for x in (self.successors, self.probabilities))
+        return Entries.of_rows(jnp.arange(self.num_states, dtype=jnp.int32)[:, None], *lists)
 
     def _lists_of(self, lists: Array, action: Array) -> Array:
         return jax.vmap(pick, (0, None))(lists, action)[:, None]

@@ -13,6 +13,7 @@ from jaxdp.core.lanes import any_lane
 from jaxdp.core.reductions import pick, top
 from jaxdp.models.base import MDP, View, model
 from jaxdp.models.chain import follow
+from jaxdp.models.entries import Entries
 
 
 def _mean(mdp: MDP, value: Array) -> Array:
@@ -35,6 +36,10 @@ class Stopped(View):
 
     def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
         return jnp.where(self.states[None], 0, self.mdp.drift(value, through))
+
+    def entries(self) -> Entries | None:
+        entries = self.mdp.entries()
+        return entries and entries.scaled(~self.states)
 
 
 @model
