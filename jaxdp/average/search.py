@@ -19,7 +19,7 @@ from jaxdp.bellman.rules import Maximum
 from jaxdp.certificate.bounds import rounded_up
 from jaxdp.certificate.stop import NEGLIGIBLE, Never, Tolerance
 from jaxdp.core.lanes import select
-from jaxdp.core.reductions import is_single, norm, one_hot, peak, roundoff
+from jaxdp.core.reductions import is_single, norm, one_hot, peak, roundoff, total
 from jaxdp.models.base import MDP
 
 
@@ -108,8 +108,14 @@ def first_policy(task: Task, init: Array | None, sweeps_first: bool) -> Found:
     policy, iterations, sweeps = bellman.greedy(bellman.q(init)), zero, zero
     if mdp.num_actions > 1:
         if sweeps_first:
-            run, _ = _run(Adaptive(), bellman, Start(None, None), value, task.max_iterations)
-            policy, iterations, sweeps = run.policy, run.iterations, run.sweeps
+            # The policy that is greedy for the rewards may trap a long chain at its worst end, from
+            # which each improvement frees only a few states. Acting at random sets no such trap.
+            at_random = mdp.available / total(mdp.available.astype(mdp.dtype))[None]
+            value, sweeps = bellman.evaluate(at_random, value, 0.0)
+            value = jnp.where(jnp.isfinite(value), value, 0)
+            run, _ = _run(Adaptive(), bellman, Start(value, None), value, task.max_iterations)
+            policy, value = run.policy, run.value
+            iterations, sweeps = run.iterations, sweeps + run.sweeps
         left = _left(task, iterations)
         run, policy = _run(PolicyIteration(), bellman, Start(None, policy), value, left)
         iterations, sweeps = iterations + run.iterations, sweeps + run.sweeps

@@ -15,6 +15,8 @@ _NARROW = 16
 """A band or a component up to this wide fills in too little to be worth a better order."""
 _HUB = 16
 """A hub has this many times the mean number of neighbours. Hubs are eliminated last."""
+_THIN = 110
+"""With up to this many entries a state, SuperLU is fastest one column at a time."""
 _DENSE_SPEED = 10
 """A factorisation does this many multiply-adds in the time that a sweep takes for one."""
 
@@ -58,26 +60,26 @@ def plan(matrix: Matrix) -> Plan:
     return Plan(method, min(work, band.work), min(entries, band.entries, size**2))
 
 
-def factorised(matrix: Matrix, order: np.ndarray | str) -> Inverse | None:
+def factorised(matrix: Matrix, plan: Plan) -> Inverse | None:
     """The inverse, or None if rounding has made a pivot 0.
 
     No row is exchanged. The diagonal dominates, so that is stable, and it keeps every entry of the
     factors of one sign: a huge value then spoils no state that cannot reach it.
     """
     states, place = np.arange(matrix.size, dtype=np.int32), np.arange(matrix.size, dtype=np.int32)
-    method, options = order, {}
+    order = plan.order
     if not isinstance(order, str):
         place[order] = states
-        method, options = "NATURAL", {"relax": 1, "panel_size": 1}
+    is_thin = plan.entries <= _THIN * matrix.size
     rows, columns = (place[np.append(x, states)] for x in (matrix.state, matrix.moves.indices))
     entries = np.append(-matrix.moves.data, matrix.out), (rows, columns)
     try:
         factors = linalg.splu(
             sparse.csc_array(entries, matrix.moves.shape),
-            method,
+            order if isinstance(order, str) else "NATURAL",
             diag_pivot_thresh=0,
             options={"SymmetricMode": True, "Equil": False},
-            **options,
+            **({"relax": 1, "panel_size": 1} if is_thin else {}),
         )
     except (RuntimeError, MemoryError):
         return None

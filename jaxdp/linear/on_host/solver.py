@@ -49,13 +49,13 @@ class _Ways:
         assert self._groups is not None
         within, between, plan = self._groups
         self.entries += plan.entries
-        inverse = factors.factorised(within, plan.order)
+        inverse = factors.factorised(within, plan)
         return inverse and groups.joined(inverse, between)
 
     @functools.cached_property
     def _whole(self) -> Inverse | None:
         self.entries += self._plan.entries
-        return factors.factorised(self.matrix, self._plan.order)
+        return factors.factorised(self.matrix, self._plan)
 
     @functools.cached_property
     def _reduced(self) -> Inverse | None:
