@@ -76,7 +76,7 @@ def _lower_call(context: Any, *operands: Any, function: Any, inputs: Any, shapes
 
 _is_near = jax.extend.core.Primitive("jaxdp_has_host")
 _is_near.def_abstract_eval(lambda: jax.core.ShapedArray((), bool))
-_is_near.def_impl(lambda: jax.jit(_is_near.bind)())
+_is_near.def_impl(jax.jit(_is_near.bind))
 mlir.register_lowering(_is_near, lambda context: [mlir.ir_constant(np.bool_(_can_call(context)))])
 
 _call = jax.extend.core.Primitive("jaxdp_on_host")

@@ -2,8 +2,8 @@
 
 This is iterative refinement. Each round solves for a correction from the true residual, so no inner
 method has to be trusted. Once the rounds prove slow, the system is offered to an elimination, with
-an effort in proportion to what they have cost so far. Neither can then waste much more time than the
-other would have needed.
+an effort in proportion to what they have cost so far. Neither can then waste much more time than
+the other would have needed.
 """
 
 from typing import NamedTuple

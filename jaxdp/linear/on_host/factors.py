@@ -52,11 +52,13 @@ def plan(matrix: Matrix) -> Plan:
     if widths.mean() <= _NARROW:
         return band
     # A good order cuts the graph again and again. On a plane that takes about 30 n w multiply-adds
-    # and 10 n log w entries (George, 1973). Elsewhere the cuts themselves, which are dense, prevail.
+    # and 10 n log w entries (George, 1973). Elsewhere the dense cuts themselves prevail.
     width = widths.max()
     work = (30 * size * width + 3 * width**3) / _DENSE_SPEED
     entries = 10 * size * math.log2(width) + 30 * width**2
-    method = "COLAMD" if len(hubs) else "MMD_AT_PLUS_A"  # The latter is quadratic in a hub's degree.
+    method = (
+        "COLAMD" if len(hubs) else "MMD_AT_PLUS_A"
+    )  # The latter is quadratic in a hub's degree.
     return Plan(method, min(work, band.work), min(entries, band.entries, size**2))
 
 

@@ -61,7 +61,9 @@ def reduced(matrix: Matrix) -> Inverse | None:
         own = []
         for each in rounds:
             own.append(b[each.gone])
-            b = b[each.kept] + (each.leaving.T if transpose else each.entering) @ (own[-1] / each.out)
+            b = b[each.kept] + (each.leaving.T if transpose else each.entering) @ (
+                own[-1] / each.out
+            )
         x = b
         for each in reversed(rounds):
             later, x = x, np.empty(len(each.gone) + len(each.kept))

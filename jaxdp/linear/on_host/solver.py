@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
+from scipy import sparse
 
 from jaxdp.linear.on_host import factors, groups, reduction
 from jaxdp.linear.on_host.matrix import Inverse, Matrix
@@ -37,7 +38,7 @@ class _Ways:
         return factors.plan(self.matrix)
 
     @functools.cached_property
-    def _groups(self) -> tuple[Matrix, object, factors.Plan] | None:
+    def _groups(self) -> tuple[Matrix, sparse.csr_array, factors.Plan] | None:
         is_cheap = self._plan.work <= _CHEAP * (self.matrix.moves.nnz + self.matrix.size)
         if is_cheap or (parts := groups.split(self.matrix)) is None:
             return None

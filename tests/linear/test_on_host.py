@@ -1,0 +1,86 @@
+"""Each way to eliminate on the host, on a system that only it can solve."""
+
+import math
+
+import jax
+import numpy as np
+import pytest
+
+from jaxdp.linear.on_host import factors, reduction, solver
+from tests.linear import examples
+
+
+@pytest.fixture(autouse=True)
+def _no_kept_factors():
+    solver._recent.clear()
+
+
+def solve(system, b=None, *, transpose=False, effort=math.inf):
+    inputs = system.chain.entries(), system.discount.gamma, system.leak
+    b = system.rewards if b is None else b
+    with np.errstate(all="ignore"):
+        return solver.solve(*jax.tree.map(np.asarray, (*inputs, b, transpose, effort)))
+
+
+def test_refinement_takes_lu_to_the_rounding_of_each_state(monkeypatch):
+    monkeypatch.setattr(reduction, "reduced", lambda _: None)
+    walk, steps = examples.drifting(1000, 0.506)
+    assert 1e12 < steps.max() < 1e15
+    x, ok = solve(walk)
+    assert ok
+    np.testing.assert_allclose(x, steps, rtol=1e-13)
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+def test_episodes_beyond_any_pivot_are_solved_without_subtracting(transpose):
+    walk, steps = examples.drifting(500, 0.75)
+    assert steps.max() > 1e230
+    x, ok = solve(walk, 1.0 * (np.arange(500) == 7) if transpose else None, transpose=transpose)
+    assert ok
+    # The visits from a state add up to its steps.
+    np.testing.assert_allclose(
+        x[1:].sum() if transpose else x, steps[7] if transpose else steps, 1e-12
+    )
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+def test_groups_are_solved_for_far_less_than_the_whole_would_cost(transpose):
+    system = examples.scattered(1200, 1e-5, groups=20, leak=1e-5)
+    x, ok = solve(system, transpose=transpose, effort=2e6)
+    assert ok
+    matrix = examples.matrix(system)
+    exact = np.linalg.solve(matrix.T if transpose else matrix, system.rewards)
+    np.testing.assert_allclose(x, exact, rtol=1e-9)
+
+
+def test_a_random_graph_is_declined_unless_there_are_effort_and_memory(monkeypatch):
+    system = examples.scattered(1200, 1e-5)
+    assert not solve(system, effort=2e6)[1]
+    assert solve(system)[1]
+    solver._recent.clear()
+    monkeypatch.setattr(factors, "MOST_ENTRIES", 10**4)
+    monkeypatch.setattr(reduction, "_MOST_MOVES", 10**4)
+    assert not solve(system)[1]
+
+
+def test_a_wide_acyclic_graph_and_a_ring_with_a_hub_are_cheap():
+    rng, state = np.random.default_rng(0), np.arange(1200)[:, None]
+    downward = (rng.random((1200, 4)) * state).astype(int)
+    for successors in (downward, (state + 1) % 1200 * [1, 1, 1, 0]):
+        x, ok = solve(examples.system(successors, 0.25, np.ones(1200), 1e-9), effort=2e4)
+        assert ok
+        np.testing.assert_allclose(x, 1e9, rtol=1e-14)
+
+
+def test_a_singular_system_is_declined():
+    assert not solve(examples.scattered(1200, 0.0))[1]
+
+
+def test_factors_serve_again_only_for_an_equal_matrix(monkeypatch):
+    calls, factorised = [], factors.factorised
+    monkeypatch.setattr(factors, "factorised", lambda *a: calls.append(1) or factorised(*a))
+    for complement, transpose in ((1e-9, False), (1e-9, True), (2e-9, False)):
+        system, value = examples.ring(1200, complement)
+        x, _ = solve(system, transpose=transpose)
+        np.testing.assert_allclose(x, np.roll(value[::-1], 1) if transpose else value, rtol=1e-13)
+    assert len(calls) == 2
