@@ -43,7 +43,6 @@ class Adaptive(Algorithm):
 
     is_synchronous = True
     gives_policy = True
-    needs_rising_start = True
 
     def guess(self, bellman: Bellman) -> Array | None:
         if sweeps_a_policy(bellman):
@@ -55,17 +54,18 @@ class Adaptive(Algorithm):
     def start(self, bellman: Bellman, start: Start) -> _Memory:
         q, zero = bellman.q(start.value), jnp.int32(0)
         ahead = bellman.best(q)
-        spread = _spread(bellman, ahead if start.value is None else ahead - start.value)
-        return _Memory(bellman.greedy(q), ahead, spread, zero, zero, jnp.bool_(False))
+        no, unknown = jnp.bool_(False), jnp.array(jnp.inf, ahead.dtype)
+        return _Memory(bellman.greedy(q), ahead, unknown, zero, zero, no)
 
     def step(self, bellman: Bellman, value: Array, old: _Memory, pace: Pace) -> Step:
         evaluate = _evaluate if sweeps_a_policy(bellman) else _back_up
         value, sweeps = evaluate(bellman, old, pace.goal)
         q = bellman.q(value)
         ahead, tied = bellman.best(q), bellman.ties(q)
-        spread = _spread(bellman, ahead - value)
+        kept = bellman.rule.earned(q, old.policy, bellman.mdp.terminal)
+        fall, rise, gain = peaks(value - ahead, ahead - value, ahead - kept)
+        spread = _spread(bellman, fall, rise)
 
-        gain = peak(ahead - bellman.rule.earned(q, old.policy, bellman.mdp.terminal))
         is_static = gain <= STATIC_SHARE * spread
         shrunk = (spread / old.spread) ** (SLOW_SWEEPS / sweeps)
         is_slow = is_static & ~(spread * shrunk <= pace.goal) & (spread > SHRINK * pace.goal)
@@ -97,9 +97,8 @@ def _patience(bellman: Bellman) -> int:
     return 4 * SLOW_SWEEPS + 16 * math.isqrt(bellman.mdp.num_states)
 
 
-def _spread(bellman: Bellman, change: Array) -> Array:
+def _spread(bellman: Bellman, fall: Array, rise: Array) -> Array:
     """The size of a change. With no end, a common part does not count: the bound extrapolates it."""
-    fall, rise = peaks(-change, change)
     return jnp.where(bellman.mdp.has_end, jnp.maximum(fall, rise), (fall + rise) / 2)
 
 
@@ -123,10 +122,14 @@ def _evaluate(bellman: Bellman, old: _Memory, goal: Array) -> tuple[Array, Array
 
     def advance(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         previous, value = lax.fori_loop(0, stride // 2, twice, (state[0], state[0]))
-        return value, _spread(bellman, value - previous), state[2] + stride
+        return (
+            value,
+            _spread(bellman, *peaks(previous - value, value - previous)),
+            state[2] + stride,
+        )
 
     value, _, sweeps = repeat(
-        lambda _, state: bellman.active & (state[1] > goal) & (state[2] < SWEEPS_A_POLICY),
+        lambda _, state: bellman.active & (state[1] >= goal) & (state[2] < SWEEPS_A_POLICY),
         advance,
         (old.ahead, jnp.full_like(goal, jnp.inf), jnp.int32(0)),
     )

@@ -58,8 +58,10 @@ class Algorithm(abc.ABC):
     """Whether a constant added to the start comes through each sweep times gamma."""
     needs_policy: ClassVar[bool] = False
     """Whether it starts from a policy, and not from a value."""
+    is_exact: ClassVar[bool] = False
+    """Whether each value is that of a policy, down to rounding."""
     gives_policy: ClassVar[bool] = False
-    """Whether its steps fill in `Step.policy`."""
+    """Whether its steps fill in `Step.policy`. Its memory must then begin with a greedy policy."""
     needs_rising_start: ClassVar[bool] = False
     """Whether, without a contraction, it converges only from a value with `T v >= v`."""
 

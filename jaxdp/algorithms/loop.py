@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxdp.algorithms.base import Algorithm, Pace, Start, Step
 from jaxdp.bellman.equation import Bellman
 from jaxdp.certificate.stop import StopRule
-from jaxdp.core.lanes import any_lane, per_lane, select
+from jaxdp.core.lanes import any_lane, if_live, per_lane
 from jaxdp.core.reductions import norm
 from jaxdp.core.solution import History, unused
 
@@ -21,7 +21,6 @@ class Run(NamedTuple):
     value: Array
     policy: Array | None
     """`greedy(q(value))`, if the algorithm had it at hand."""
-    residual: Array
     iterations: Array
     sweeps: Array
     is_last: Array
@@ -33,12 +32,11 @@ class Run(NamedTuple):
     @classmethod
     def first(cls, bellman: Bellman, value: Array, stop: StopRule, rows: int = 0) -> "Run":
         """A run that has yet to begin, with room for this many rows of history."""
-        unknown, zero = jnp.array(jnp.inf, value.dtype), jnp.int32(0)
-        history = None
+        zero, history = jnp.int32(0), None
         if rows:
             row = jax.eval_shape(lambda: _row(bellman, Step(value, value, 0)))
             history = jax.tree.map(lambda x: unused(x, (rows,)), row)
-        return cls(value, None, unknown, zero, zero, jnp.bool_(False), stop.first(), history)
+        return cls(value, None, zero, zero, jnp.bool_(False), stop.first(), history)
 
 
 def iterate(
@@ -63,29 +61,30 @@ def iterate(
         length = length if limit is None else jnp.minimum(length, jnp.maximum(limit - count, 1))
         step, history = _steps(algorithm, live, run, memory, Pace(length, stop.goal(run.watch)))
         sweeps = run.sweeps + step.sweeps
-        watch = stop.update(run.watch, step.value, step.change, _residual(step), sweeps)
+        watch = stop.update(run.watch, step.value, step.change, _moved(step), sweeps)
         counts = run.iterations + length, sweeps, jnp.asarray(step.is_last)
-        new = Run(step.value, step.policy, _residual(step), *counts, watch, None)
+        new = Run(step.value, step.policy, *counts, watch, None)
         # A finished lane keeps its results, and its memory if that is an answer too.
-        kept = select(live.active, new, run._replace(history=None))._replace(history=history)
+        kept = if_live(live.active, new, run._replace(history=None))._replace(history=history)
         if algorithm.needs_policy and step.memory.shape == memory.shape:
-            return count + length, kept, select(live.active, step.memory, memory)
+            return count + length, kept, if_live(live.active, step.memory, memory)
         return count + length, kept, step.memory
 
     memory = algorithm.start(bellman, start)
-    run = run._replace(policy=bellman.greedy(bellman.q(None)) if algorithm.gives_policy else None)
+    if algorithm.gives_policy:  # Before any step, it is greedy for the start.
+        run = run._replace(policy=memory[0])
     carry = jnp.int32(0), *per_lane(bellman.active, (run, memory))
     if start.policy is not None and start.policy.ndim == 2:
         carry = advance(carry)  # Later policies may be actions, and a loop's carry has one shape.
     return lax.while_loop(lambda carry: any_lane(unfinished(carry[1])), advance, carry)[1:]
 
 
-def _residual(step: Step) -> Array:
-    return norm(step.change if step.moved is None else step.moved)
+def _moved(step: Step) -> Array:
+    return step.change if step.moved is None else step.moved
 
 
 def _row(bellman: Bellman, step: Step) -> History:
-    return History(_residual(step), step.value, bellman.greedy(bellman.q(step.value)).T)
+    return History(norm(_moved(step)), step.value, bellman.greedy(bellman.q(step.value)).T)
 
 
 def _steps(

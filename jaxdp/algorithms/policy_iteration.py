@@ -4,6 +4,7 @@ from jax import Array
 
 from jaxdp.algorithms.base import MOST_ITERATIONS, Algorithm, Pace, Start, Step
 from jaxdp.bellman.equation import Bellman
+from jaxdp.core.reductions import anywhere
 from jaxdp.models.base import model
 
 
@@ -17,6 +18,7 @@ class PolicyIteration(Algorithm):
     """The smallest advantage for which an action is changed."""
 
     needs_policy = True
+    is_exact = True
 
     def start(self, bellman: Bellman, start: Start) -> Array:
         return bellman.greedy(bellman.q(start.value)) if start.policy is None else start.policy
@@ -24,7 +26,7 @@ class PolicyIteration(Algorithm):
     def step(self, bellman: Bellman, value: Array, policy: Array, pace: Pace) -> Step:
         value, sweeps = bellman.evaluate(policy, value, self.residual)
         better, change = bellman.improve(policy, value, self.least_gain)
-        is_stable = better.shape == policy.shape and (better == policy).all()
+        is_stable = better.shape == policy.shape and ~anywhere(better != policy)
         return Step(value, change, sweeps + 1, better, is_last=is_stable)
 
     def limit(self, bellman: Bellman) -> int:

@@ -8,7 +8,7 @@ from jax import Array
 from jaxdp import linear
 from jaxdp.bellman.rules import Rule
 from jaxdp.core.discount import Discount
-from jaxdp.core.reductions import norm, peaks, roundoff, top, total
+from jaxdp.core.reductions import anywhere, norm, peaks, roundoff, top, total
 from jaxdp.linear import System
 from jaxdp.models.base import MDP, model
 from jaxdp.models.chain import follow
@@ -114,7 +114,7 @@ class Bellman:
         size = jnp.where(mdp.available, abs(mdp.rewards), 0)
         size += self.discount.gamma * mdp.drift(value, jnp.abs) + self.leak * abs(value)[None]
         # A product too small to represent becomes 0, unless there was nothing to lose.
-        underflow = jnp.where((size > 0) | (value != 0).any(), jnp.finfo(value.dtype).tiny, 0)
+        underflow = jnp.where((size > 0) | anywhere(value != 0), jnp.finfo(value.dtype).tiny, 0)
         has_choice = (total(mdp.available.astype(jnp.int32)) > 1) & ~mdp.terminal
         return (
             mdp.relative_error * (size + underflow / roundoff(value))

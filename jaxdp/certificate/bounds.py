@@ -59,8 +59,8 @@ class Estimate(NamedTuple):
 class Bounds(NamedTuple):
     """What the bounds need to know of one problem."""
 
-    complement: Array
-    """`1 - gamma`."""
+    longest: Array
+    """`1 / (1 - gamma)`."""
     has_end: Array
     reward_size: Array
     """The largest reward in size."""
@@ -79,7 +79,14 @@ class Bounds(NamedTuple):
         absolute = mdp.reward_error + rule.rounding(mdp.num_actions)
         cost = -highest * (1 - relative) - bonus - absolute
         size = jnp.maximum(size, bonus)
-        return cls(bellman.discount.complement, mdp.has_end, size, cost, relative, absolute)
+        return cls(
+            1 / bellman.discount.complement,
+            mdp.has_end,
+            size,
+            cost,
+            jnp.asarray(relative, mdp.dtype),
+            absolute,
+        )
 
     def noise(self, scale: Array) -> Array:
         """The most that rounding can move the change of one backup between values of this size.
@@ -99,7 +106,7 @@ class Bounds(NamedTuple):
         """
         net_cost = self.step_cost - residual
         by_cost = jnp.where(net_cost > 0, scale / net_cost, jnp.inf)
-        return jnp.minimum(1 / self.complement, jnp.maximum(by_cost, 1))
+        return jnp.minimum(self.longest, jnp.maximum(by_cost, 1))
 
     def widen(self, ranges: Ranges, noise: Array | float) -> Ranges:
         """Allow for rounding in the change, and for the end of an episode, which changes by 0."""
@@ -117,10 +124,10 @@ class Bounds(NamedTuple):
         """
         horizon = self.horizon(ranges.residual, ranges.scale)
         plain = rounded_up(ranges.residual * horizon)
-        shift = (ranges.low + ranges.high) / 2 / self.complement
+        shift = (ranges.low + ranges.high) / 2 * self.longest
         # Computing the shift and adding it round too.
         rounding = BOUND_ROUNDINGS / 2 * abs(shift) + 2 * (ranges.scale + abs(shift))
-        half = rounded_up((ranges.high - ranges.low) / 2 / self.complement)
+        half = rounded_up((ranges.high - ranges.low) / 2 * self.longest)
         shifted = half + roundoff(shift) * rounding
         shifts = may_shift & ((ranges.low > 0) | (ranges.high < 0)) & (shifted < plain)
         shift = jnp.where(shifts, shift, 0)

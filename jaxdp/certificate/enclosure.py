@@ -1,52 +1,65 @@
 """Bounds for each state that need no contraction, for long horizons and gamma 1."""
 
-import jax
+from typing import Any
+
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxdp import linear
 from jaxdp.bellman.equation import Bellman
 from jaxdp.certificate.bounds import rounded_up
 from jaxdp.certificate.statewise import MOST_BACKUPS, Errors
-from jaxdp.core.lanes import repeat
 from jaxdp.core.reductions import norm, peak, roundoff
+from jaxdp.models.fixed_points import fixed_point
 
 _ENCLOSING_WORK, _FEWEST_BACKUPS = 2**28, 1024
 """The multiply-adds that `enclose` may spend, unless they would be fewer backups than this."""
+_WIDTH = 4
+"""A bound may be this many times looser than it has to be, to be found sooner."""
 
 
-def enclose(bellman: Bellman, value: Array, policy: Array) -> Errors:
-    """Bounds that need no contraction: some U with `T U <= U`, and L with `T_pi L >= L`.
+def _slack(bellman: Bellman, value: Array, policy: Array) -> Array:
+    """`[S]`, what a step may be off, and the rounding of a bound here and at the next state."""
+    advantages, rounding = bellman.advantages(value), bellman.rounding(value)
+    high = bellman.best(advantages + rounding)
+    low = bellman.rule.earned(advantages - rounding, policy, bellman.mdp.terminal)
+    return jnp.maximum(high, -low).clip(min=0) + 2 * roundoff(value) * abs(value)
+
+
+def forecast(bellman: Bellman, value: Array, policy: Array) -> Array:
+    """`[S]`, the slack summed over the policy's episodes, which is about what `enclose` finds."""
+    unit = roundoff(value)
+    system = bellman.system(policy)._replace(rewards=_slack(bellman, value, policy) / unit)
+    guess = unit * linear.solve(system, active=bellman.active).x
+    return jnp.where(jnp.isfinite(guess), guess, 0).clip(min=0)
+
+
+def enclose(bellman: Bellman, value: Array, policy: Array, guess: Array) -> Errors:
+    """Some U just above the value with `T U <= U`, and some L just below it with `T_pi L >= L`.
 
     No policy can beat U, and a policy that ends earns at least L. Both are checked directly,
-    rounding included, so neither trusts the algorithm or the linear solve that suggests them.
+    rounding included, so neither trusts the algorithm or the guess. From a guess of 0 they take
+    about two backups for each step of an episode.
     """
-    mdp, unit = bellman.mdp, roundoff(value)
+    slack, unit = _slack(bellman, value, policy), roundoff(value)
+    scale = abs(value) + jnp.clip(norm(value), jnp.finfo(value.dtype).tiny, 1)
+    budget = min(MOST_BACKUPS, max(_FEWEST_BACKUPS, _ENCLOSING_WORK // bellman.mdp.work))
 
-    def earned(table: Array) -> Array:
-        return bellman.rule.earned(table, policy, mdp.terminal)
+    def widen(tables: Any, bound: Array, _: None) -> tuple[Array, None]:
+        bellman, policy, value, slack, width, is_upper = tables
+        advantages, rounding = bellman.advantages(bound), bellman.rounding(bound)
+        step = slack + 2 * unit * abs(bound)
+        least = bellman.rule.earned(advantages - rounding, policy, bellman.mdp.terminal)
+        lower = jnp.where(least >= 0, bound, bound + least - step)
+        width = jnp.maximum(width, _WIDTH * (bound - value))
+        upper = bellman.raised(bound, advantages + rounding, step, width)
+        return jnp.where(is_upper, upper, lower), None
 
-    advantages, rounding = bellman.advantages(value), bellman.rounding(value)
-    high, low = bellman.best(advantages + rounding), earned(advantages - rounding)
-    # What each step may be off, and the rounding of U or L itself here and at the next state.
-    slack = jnp.maximum(high, -low).clip(min=0) + 2 * unit * abs(value)
-    system = bellman.system(policy)
-    guess = linear.solve(system._replace(rewards=slack / unit), active=bellman.active).x * unit
-    guess = jnp.where(jnp.isfinite(guess), guess, 0).clip(min=0)
-    scale = system.magnitude(value) + jnp.clip(norm(value), jnp.finfo(value.dtype).tiny, 1)
-    width = 4 * scale * peak(guess / scale)
+    def side(sign: Array) -> Array:
+        tables = bellman, policy, value, slack, width, sign > 0
+        end = fixed_point(widen, tables, value + sign * guess, bellman.active, budget)
+        return rounded_up(jnp.where(end.is_settled, sign * (end.x - value), jnp.inf))
 
-    def widen(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        both = lower, upper = state[0]
-        advantages, rounding = (jax.vmap(f)(both) for f in (bellman.advantages, bellman.rounding))
-        least, excess = earned(advantages[0] - rounding[0]), advantages[1] + rounding[1]
-        step = slack + 2 * unit * abs(both).max(0)
-        lower = jnp.where(least >= 0, lower, lower + least - step)
-        new = jnp.stack([lower, bellman.raised(upper, excess, step, width)])
-        return new, (new != both).any() | jnp.isnan(excess).any()
-
-    budget = min(MOST_BACKUPS, max(_FEWEST_BACKUPS, _ENCLOSING_WORK // mdp.work))
-    start = jnp.stack([value - guess, value + guess]), bellman.active
-    (lower, upper), failed = repeat(lambda n, state: state[1] & (n < budget), widen, start)
-    gaps = (rounded_up(jnp.where(failed, jnp.inf, x)) for x in (value - lower, upper - value))
-    return Errors(*gaps, jnp.zeros_like(value))
+    width = _WIDTH * scale * peak(guess / scale)
+    below, above = lax.map(side, jnp.array([-1, 1], value.dtype))
+    return Errors(below, above, jnp.maximum(abs(value) - below - above, 0))

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdp.certificate.bounds import Bounds, Estimate, Ranges
-from jaxdp.core.reductions import is_single, peaks, roundoff
+from jaxdp.core.reductions import is_single, peaks, roundoff, stacked
 
 ACCURACY = {"float64": 1e-6, "float32": 1e-3}
 """With no `tol`, the share of its own scale by which a state's value or policy may be off."""
@@ -29,7 +29,7 @@ class StopRule(Protocol):
         """The notes before any step."""
 
     def update(self, notes: Any, value: Array, change: Array, moved: Array, sweeps: Array) -> Any:
-        """The notes after a step that moved the value by at most `moved`."""
+        """The notes after a step, whose last sweep added `moved` to the value."""
 
     def is_met(self, notes: Any) -> Array:
         """Whether the run is over."""
@@ -88,6 +88,8 @@ class Notes(NamedTuple):
     """What `Accurate` knows of a run."""
 
     estimate: Estimate
+    residual: Array
+    goal: Array
     reached: Array
     stalled: Array
     is_noisy: Array
@@ -96,6 +98,18 @@ class Notes(NamedTuple):
     lowest_moving: Array
     progress_at: Array
     """The smallest changes so far, in all states and in those that move, and the sweep of either."""
+
+    def packed(self) -> Array:
+        """As one vector. XLA compiles a kernel for each array that a loop carries."""
+        return stacked(*(jnp.asarray(x, self.goal.dtype) for x in (*self.estimate, *self[1:])))
+
+    @classmethod
+    def of(cls, packed: Array) -> "Notes":
+        """The inverse of `packed`."""
+        split = len(Estimate._fields)
+        notes = cls(Estimate(*packed[:split]), *packed[split:])
+        flags = {name: getattr(notes, name) > 0 for name in ("reached", "stalled", "is_noisy")}
+        return notes._replace(**flags)
 
 
 class Accurate(NamedTuple):
@@ -106,34 +120,35 @@ class Accurate(NamedTuple):
     intervals: tuple[int, int]
     """The fewest and the most sweeps between two tests."""
 
-    def first(self) -> Notes:
-        size = self.tolerance.reward_size
-        unknown, no = jnp.full_like(size, jnp.inf), jnp.bool_(False)
-        estimate = Estimate(0 * size, unknown, 0 * size, size, 1 / self.bounds.complement)
-        return Notes(estimate, no, no, no, unknown, unknown, jnp.int32(0))
+    def first(self) -> Array:
+        size, no = self.tolerance.reward_size, jnp.bool_(False)
+        unknown, zero = jnp.full_like(size, jnp.inf), jnp.zeros_like(size)
+        estimate = Estimate(zero, unknown, zero, size, unknown)
+        goal = jnp.maximum(self.tolerance.target(size) / self.bounds.longest, roundoff(size) * size)
+        return Notes(estimate, unknown, goal, no, no, no, unknown, unknown, zero).packed()
 
-    def is_met(self, notes: Notes) -> Array:
-        return notes.reached | notes.stalled
+    def is_met(self, notes: Array) -> Array:
+        return Notes.of(notes).reached | Notes.of(notes).stalled
 
-    def goal(self, notes: Notes) -> Array:
-        scale, horizon = notes.estimate.scale, notes.estimate.horizon
-        floor = roundoff(scale) * jnp.maximum(scale - abs(notes.estimate.shift), 0)
-        return jnp.maximum(self.tolerance.target(scale) / horizon, floor)
+    def goal(self, notes: Array) -> Array:
+        return Notes.of(notes).goal
 
     def interval(self, iterations: Array) -> Array | int:
         fewest, most = self.intervals
         # A run overshoots by half an interval on average: an eighth of its length.
         return most if fewest == most else jnp.clip(iterations // 4, fewest, most)
 
-    def update(self, old: Notes, value: Array, change: Array, moved: Array, sweeps: Array) -> Notes:
-        unit, bounds, tolerance = roundoff(value), self.bounds, self.tolerance
+    def update(
+        self, notes: Array, value: Array, change: Array, moved: Array, sweeps: Array
+    ) -> Array:
+        old, unit, bounds, tolerance = Notes.of(notes), roundoff(value), self.bounds, self.tolerance
         # A huge value's rounding must not hide that a small one is still on its way.
         is_moving = abs(change) > JITTER * unit * abs(value)
-        fall, rise, depth, height, moving = peaks(
-            -change, change, -value, value, jnp.where(is_moving, abs(change), 0)
+        fall, rise, depth, height, residual, moving = peaks(
+            -change, change, -value, value, abs(moved), jnp.where(is_moving, abs(change), 0)
         )
         ranges = Ranges(-fall, rise, -depth, height)
-        noise = bounds.noise(ranges.scale + moved)
+        noise = bounds.noise(ranges.scale + residual)
         estimate = bounds.estimate(bounds.widen(ranges, noise))
         target = tolerance.target(estimate.scale)
 
@@ -162,6 +177,6 @@ class Accurate(NamedTuple):
             | ~(ranges.scale < jnp.inf)
         )
         lowest = jnp.minimum(size, old.lowest), jnp.minimum(moving, old.lowest_moving)
-        return Notes(
-            estimate, estimate.bound <= target, stalled, moved < noise, *lowest, progress_at
-        )
+        goal = jnp.maximum(target / horizon, unit * ranges.scale)
+        flags = estimate.bound <= target, stalled, residual < noise
+        return Notes(estimate, residual, goal, *flags, *lowest, progress_at).packed()

@@ -5,7 +5,7 @@ from jax import Array, lax
 
 from jaxdp.bellman.equation import TIE_ROUNDINGS, Bellman
 from jaxdp.core.lanes import repeat
-from jaxdp.core.reductions import first, near_best, roundoff, top
+from jaxdp.core.reductions import anywhere, first, near_best, roundoff, top
 
 SETTLING_WORK = 2**26
 """Multiply-adds that may go into telling a tie from a near tie."""
@@ -40,7 +40,7 @@ def is_in_doubt(q: Array, policy: Array, bound: Array) -> Array:
     """Whether an earlier action might tie with the policy's under the exact value."""
     if policy.ndim == 2:  # Probabilities move smoothly with the value, and break no tie.
         return jnp.bool_(False)
-    return (first(near_best(q, 2 * bound)) != policy).any()
+    return anywhere(first(near_best(q, 2 * bound)) != policy)
 
 
 def settled(bellman: Bellman, value: Array, sweeps: Array) -> Array:
@@ -57,7 +57,7 @@ def settled(bellman: Bellman, value: Array, sweeps: Array) -> Array:
 
     def advance(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         new = lax.fori_loop(0, _SWEEPS_A_TEST, sweep, state[0])
-        return new, (abs(new - state[0]) > roundoff(new) * abs(new)).any()
+        return new, anywhere(abs(new - state[0]) > roundoff(new) * abs(new))
 
     def unfinished(n: Array, state: tuple[Array, Array]) -> Array:
         return state[1] & (_SWEEPS_A_TEST * n < budget)
@@ -67,5 +67,5 @@ def settled(bellman: Bellman, value: Array, sweeps: Array) -> Array:
 
 def settled_margin(bellman: Bellman, value: Array, bound: Array, horizon: Array) -> Array:
     """`[S]`, what a horizon's roundings can add up to, if the policy then loses at most `bound`."""
-    margin = (own_margin(value) + own_margin(top(bellman.mdp.rewards))) * horizon
-    return jnp.fmin(margin, bound / horizon)
+    margin = own_margin(value) + own_margin(bellman.mdp.reward_range()[1])
+    return jnp.where(horizon < jnp.inf, jnp.minimum(margin * horizon, bound / horizon), 0)

@@ -30,6 +30,22 @@ def select(flag: Array, chosen: T, otherwise: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(flag, a, b), chosen, otherwise)
 
 
+@jax.custom_batching.custom_vmap
+def if_live(live: Array, new: T, old: T) -> T:
+    """`select`, inside a loop or a branch that is entered only if some lane is live.
+
+    With no `vmap` there is one lane, and so nothing to compile.
+    """
+    return new
+
+
+@if_live.def_vmap
+def _if_live_rule(size: int, varies: Any, *arguments: Any) -> tuple[Any, Any]:
+    axes = jax.tree.map(lambda has_lanes: 0 if has_lanes else None, tuple(varies))
+    chosen = jax.vmap(select, axes, axis_size=size)(*arguments)
+    return chosen, jax.tree.map(lambda _: True, chosen)
+
+
 def per_lane(flag: Array, tree: T) -> T:
     """The same values, but batched wherever `flag` is.
 
@@ -45,7 +61,7 @@ def when(flag: Array | bool, compute: Callable[[], T], otherwise: T) -> T:
     """
     if isinstance(flag, bool):
         return compute() if flag else otherwise
-    return lax.cond(any_lane(flag), lambda: select(flag, compute(), otherwise), lambda: otherwise)
+    return lax.cond(any_lane(flag), lambda: if_live(flag, compute(), otherwise), lambda: otherwise)
 
 
 def repeat(unfinished: Callable[[Array, T], Array], step: Callable[[Array, T], T], start: T) -> T:

@@ -12,6 +12,9 @@ from jax import Array, lax
 
 UNROLL = 16
 """Axes up to this length are unrolled; XLA reduces over a short leading axis slowly."""
+_ONE_KERNEL = 2**14
+"""XLA splits a reduction of one array into up to three kernels, and of several arrays into none.
+Up to this many entries, compiling those kernels costs more than they save."""
 
 
 def top(table: Array) -> Array:
@@ -81,7 +84,21 @@ def _each_larger(xs: tuple[Array, ...], ys: tuple[Array, ...]) -> tuple[Array, .
 
 def peak(array: Array) -> Array:
     """The largest entry. NaN counts as `inf`."""
-    return peaks(array)[0]
+    return jnp.maximum(*peaks(array, array)) if array.size <= _ONE_KERNEL else peaks(array)[0]
+
+
+def anywhere(flags: Array) -> Array:
+    """Whether any flag holds."""
+    return peak(flags.astype(jnp.float32)) > 0 if flags.size <= _ONE_KERNEL else flags.any()
+
+
+def stacked(*parts: Array) -> Array:
+    """`jnp.stack`, written as a choice, which XLA fuses with what comes before and after it."""
+    places = np.arange(len(parts)).reshape(-1, *(1,) * parts[0].ndim)
+    chosen = parts[-1][None]
+    for place, part in enumerate(parts[:-1]):
+        chosen = jnp.where(places == place, part[None], chosen)
+    return chosen
 
 
 def norm(array: Array) -> Array:

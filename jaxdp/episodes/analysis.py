@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxdp.core.checks import Input
 from jaxdp.core.discount import Discount
-from jaxdp.core.reductions import first, top
+from jaxdp.core.reductions import anywhere, first, top
 from jaxdp.episodes import graph
 from jaxdp.episodes.cycles import Cycles
 from jaxdp.models.base import MDP
@@ -63,16 +63,18 @@ def analyse(mdp: MDP, cycles: Cycles, undiscounted: Array, active: Array) -> Epi
         infinite=jnp.where(loses, -jnp.inf, 0).astype(mdp.dtype),
         instead=first(jnp.where(may_rest[None], cycles.free, available)),
         safe=jnp.where(stops, mdp.num_actions, onward),
-        has_even_cycle=may_rest.any() | cycles.cancelling,
+        has_even_cycle=anywhere(may_rest) | cycles.cancelling,
         cancelling=cycles.cancelling,
-        has_end=mdp.has_end | may_rest.any(),
+        has_end=mdp.has_end | anywhere(may_rest),
     )
 
 
 def with_gains(mdp: MDP, cycles: Cycles, episodes: Episodes) -> Episodes:
     """Stop, as worth `inf`, the states that can reach a gaining cycle at no risk of `-inf`."""
     nothing = jnp.zeros_like(mdp.rewards)
-    reach = graph.attract(mdp, episodes.allowed[:-1], nothing, cycles.gaining, cycles.gaining.any())
+    reach = graph.attract(
+        mdp, episodes.allowed[:-1], nothing, cycles.gaining, anywhere(cycles.gaining)
+    )
     gains, action = reach.states, jnp.where(cycles.gaining, cycles.action, reach.action)
     only_stop = jnp.arange(mdp.num_actions + 1)[:, None] == mdp.num_actions
     return episodes._replace(

@@ -11,7 +11,7 @@ from jaxdp.algorithms.loop import Run, iterate
 from jaxdp.algorithms.policy_iteration import PolicyIteration
 from jaxdp.certificate.stop import Never
 from jaxdp.core.discount import Discount
-from jaxdp.core.reductions import first_best, roundoff, top
+from jaxdp.core.reductions import anywhere, first_best, roundoff, stacked, top
 from jaxdp.episodes import graph
 from jaxdp.episodes.equation import EpisodicBellman
 from jaxdp.models.base import MDP
@@ -37,11 +37,11 @@ class Cycles(NamedTuple):
 def endless_actions(mdp: MDP, active: Array) -> tuple[Cycles, Array]:
     """The cycles if none gains or cancels, and whether one might."""
     endless = mdp.available & (mdp.ending == 0)
-    both = jnp.stack([endless & (mdp.rewards == 0), endless])
+    both = stacked(endless & (mdp.rewards == 0), endless)
     free, forever = jax.vmap(lambda actions: graph.closed(mdp, actions, active))(both) & active
     nowhere = jnp.zeros(mdp.num_states, bool)
     cycles = Cycles(free, forever, nowhere, nowhere.astype(jnp.int32), jnp.bool_(False))
-    return cycles, (forever & (mdp.rewards > 0)).any()
+    return cycles, anywhere(forever & (mdp.rewards > 0))
 
 
 def classify(mdp: MDP, cycles: Cycles, active: Array) -> Cycles:
@@ -73,6 +73,6 @@ def classify(mdp: MDP, cycles: Cycles, active: Array) -> Cycles:
     tight = (advantages + rounding)[:-1] >= -noise[None]
     (sure, even), (action, _) = jax.vmap(keeps_gaining)(jnp.stack([lossless, tight]))
     gaining = trapped | sure
-    cancelling = (even & ~graph.may_reach(mdp, gaining, active)).any() | (active & ~run.is_last)
+    cancelling = anywhere(even & ~graph.may_reach(mdp, gaining, active)) | (active & ~run.is_last)
     action = jnp.where(sure, action, better)
     return cycles._replace(gaining=gaining, action=action, cancelling=cancelling)

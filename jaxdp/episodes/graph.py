@@ -1,15 +1,17 @@
 """Searches over which transitions are possible at all. Sets of actions are boolean `[A, S]`."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxdp.core.lanes import repeat
-from jaxdp.core.reductions import first_best, peak, top
+from jaxdp.core.reductions import anywhere, first_best, peak, top
 from jaxdp.models.base import MDP
+from jaxdp.models.fixed_points import fixed_point
+from jaxdp.models.ordered import pass_in_order
 
 _LIKELY = 4
 """One round of `attract` takes the steps that are within this factor of the likeliest."""
@@ -18,11 +20,7 @@ _SAME_CHANCE = 2**-10
 
 
 def _until_unchanged(step: Callable[[Array], Array], start: Array, active: Array) -> Array:
-    def advance(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        new = step(state[0])
-        return new, (new != state[0]).any()
-
-    return repeat(lambda _, state: state[1], advance, (start, active))[0]
+    return fixed_point(lambda _, x, __: (step(x), None), None, start, active).x
 
 
 def leads_to(mdp: MDP, states: Array) -> Array:
@@ -33,10 +31,13 @@ def leads_to(mdp: MDP, states: Array) -> Array:
 def closed(mdp: MDP, actions: Array, active: Array, targets: Array | bool = False) -> Array:
     """The most of these actions that never lead to a state with none left, `targets` aside."""
 
-    def prune(kept: Array) -> Array:
-        return kept & ~leads_to(mdp, ~(top(kept) | targets))
+    def has_none(tables: Any, lost: Array, _: None) -> tuple[Array, None]:
+        mdp, actions, targets = tables
+        return (~(top(actions & ~leads_to(mdp, lost)) | targets)).astype(lost.dtype), None
 
-    return _until_unchanged(prune, actions, active)
+    start = (~(top(actions) | targets)).astype(mdp.dtype)
+    lost = fixed_point(has_none, (mdp, actions, targets), start, active).x
+    return actions & ~leads_to(mdp, lost)
 
 
 class Reach(NamedTuple):
@@ -53,18 +54,29 @@ def attract(mdp: MDP, weights: Array, goal: Array, targets: Array | bool, active
     ones would end too, but only after a time that is exponential in its length.
     """
 
-    def grow(_: Array, state: tuple[Reach, Array]) -> tuple[Reach, Array]:
-        reached, action = state[0]
-        chances = goal + mdp.expect(reached.astype(mdp.dtype))
-        chances = jnp.where(reached[None], 0, weights * chances)
-        chance = top(chances)
-        likeliest = peak(chance)
-        new = (chance > 0) & (chance >= likeliest / _LIKELY)
-        action = jnp.where(new, first_best(chances, chance * _SAME_CHANCE), action)
-        return Reach(reached | new, action), likeliest > 0
+    def chances(tables: Any, reached: Array) -> Array:
+        mdp, weights, goal = tables[:3]
+        return jnp.where(reached[None] > 0, 0, weights * (goal + mdp.expect(reached)))
 
-    start = Reach(jnp.broadcast_to(targets, mdp.num_states), jnp.zeros(mdp.num_states, jnp.int32))
-    return repeat(lambda _, state: state[1], grow, (start, active))[0]
+    def take(table: Array, least: Array, reached: Array, action: Array) -> tuple[Array, Array]:
+        chance = top(table)
+        new = (chance > 0) & (chance >= least)
+        action = jnp.where(new, first_best(table, chance * _SAME_CHANCE), action)
+        return jnp.where(new, 1, reached), action
+
+    def take_in_order(tables: Any, reached: Array, action: Array) -> tuple[Array, Array]:
+        return take(chances(tables, reached), tables[3], reached, action)
+
+    def grow(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        table = chances((mdp, weights, goal), state[0])
+        least = peak(top(table)) / _LIKELY
+        found, tables = take(table, least, *state[:2]), (mdp, weights, goal, least)
+        return *pass_in_order(take_in_order, tables, *found, least > 0, mdp.num_states), least > 0
+
+    reached = jnp.broadcast_to(targets, mdp.num_states).astype(mdp.dtype)
+    start = reached, jnp.zeros(mdp.num_states, jnp.int32), active
+    reached, action, _ = repeat(lambda _, state: state[2], grow, start)
+    return Reach(reached > 0, action)
 
 
 def almost_surely(
@@ -76,7 +88,7 @@ def almost_surely(
         kept, reach, live = state
         kept = closed(mdp, kept & reach.states[None], live, targets)
         reach = attract(mdp, kept, goal, targets, live)
-        return kept, reach, (top(kept) & ~reach.states).any()
+        return kept, reach, anywhere(top(kept) & ~reach.states)
 
     everywhere = Reach(jnp.ones_like(targets), jnp.zeros(targets.shape, jnp.int32))
     return repeat(lambda _, state: state[2], narrow, (actions, everywhere, active))[:2]
@@ -84,7 +96,11 @@ def almost_surely(
 
 def may_reach(mdp: MDP, states: Array, active: Array) -> Array:
     """The states from which some policy may reach these."""
-    return _until_unchanged(lambda reached: reached | top(leads_to(mdp, reached)), states, active)
+
+    def grow(mdp: MDP, reached: Array, _: None) -> tuple[Array, None]:
+        return jnp.where(top(leads_to(mdp, reached)), 1, reached), None
+
+    return fixed_point(grow, mdp, states.astype(mdp.dtype), active).x > 0
 
 
 def may_follow(chain: MDP, states: Array, active: Array) -> Array:

@@ -1,8 +1,7 @@
 """Policies that end: one to start from, and one to return."""
 
-import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxdp import linear
 from jaxdp.algorithms.base import Start
@@ -12,13 +11,16 @@ from jaxdp.bellman.equation import TIE_ROUNDINGS
 from jaxdp.certificate import ties
 from jaxdp.certificate.stop import ACCURACY, Never
 from jaxdp.core.lanes import repeat
-from jaxdp.core.reductions import first_best, norm, one_hot, peak, pick, roundoff, top
+from jaxdp.core.reductions import anywhere, first_best, norm, one_hot, peak, pick, roundoff, top
 from jaxdp.episodes.analysis import Episodes
 from jaxdp.episodes.equation import EpisodicBellman, replace_where
+from jaxdp.models.fixed_points import fixed_point
 
 _SAME_LENGTH = 1 / 64
 """Episodes whose expected lengths differ by less than this are equally quick."""
-_QUICKEST = PolicyIteration(residual=1e-4, least_gain=2 * _SAME_LENGTH)
+_ROUGHLY = 2**-12
+"""A residual that leaves episodes of up to 64 steps right to that."""
+_QUICKEST = PolicyIteration(residual=_ROUGHLY, least_gain=2 * _SAME_LENGTH)
 _MOST_IMPROVEMENTS = 32
 """Any of the tied policies is optimal, so the search for the quickest may be cut short."""
 _LAST_RESORT = 2.0**-40
@@ -32,8 +34,8 @@ def is_sound_start(
     mdp = bellman.mdp
     first_change = top(mdp.rewards)
     if guess is None:
-        is_below = (first_change >= 0).all()
-        return is_below | (not rising and ~(episodes.has_even_cycle & (mdp.rewards > 0).any()))
+        is_below = ~anywhere(first_change < 0)
+        return is_below | (not rising and ~(episodes.has_even_cycle & anywhere(mdp.rewards > 0)))
     # Without a discount a wild guess comes down by only one reward a sweep.
     size = norm(first_change)
     is_tame = norm(top(bellman.advantages(guess))) <= size
@@ -57,9 +59,9 @@ def usable(bellman: EpisodicBellman, episodes: Episodes, policy: Array) -> Start
         tried = replace_where(jnp.broadcast_to(n > 0, safe.shape), safe, policy)
         system = bellman.system(tried)
         sides = jnp.stack([system.rewards, jnp.ones_like(system.rewards)])
-        (value, steps), ok, _ = jax.vmap(
-            lambda b: linear.solve(system._replace(rewards=b), active=bellman.active)
-        )(sides)
+        (value, steps), ok, _ = lax.map(
+            lambda b: linear.solve(system._replace(rewards=b), active=bellman.active), sides
+        )
         # One step's reward must show beside the rounding of the value.
         return value, tried, ok.all() & (TIE_ROUNDINGS * roundoff(steps) * norm(steps) < 1)
 
@@ -70,13 +72,8 @@ def usable(bellman: EpisodicBellman, episodes: Episodes, policy: Array) -> Start
     return Start(jnp.where(bellman.mdp.terminal | is_zero, 0, value), policy)
 
 
-def ending_ties(
-    bellman: EpisodicBellman, episodes: Episodes, value: Array, margin: Array | float
-) -> tuple[Array, Array]:
-    """The actions that tie for best, `[A + 1, S]`, and a policy of them that ends.
-
-    A tie that stalls is not optimal: staking nothing ties with the best bet, and never wins.
-    """
+def best_actions(bellman: EpisodicBellman, value: Array, margin: Array | float) -> Array:
+    """`[A + 1, S]`, 1 for the actions that tie for best, and tiny for those that may."""
     advantages, rounding = bellman.advantages(value), bellman.rounding(value)
     unit, floor = roundoff(value), jnp.clip(norm(value), jnp.finfo(value.dtype).tiny, 1)
     noise = peak(abs(top(advantages)) / (abs(value) + floor))
@@ -84,27 +81,53 @@ def ending_ties(
     tied = ties.tied(advantages, rounding, jnp.maximum(margin, share * abs(value)))
     # A tiny value may be right only beside the larger ones, and then so are its ties.
     nearly = ties.tied(advantages, rounding, 2 * (noise + unit) * (abs(value) + floor))
-    weights = jnp.where(tied, 1, jnp.where(nearly, _LAST_RESORT, 0)).astype(value.dtype)
+    return jnp.where(tied, 1, jnp.where(nearly, _LAST_RESORT, 0)).astype(value.dtype)
+
+
+def ending_policy(bellman: EpisodicBellman, episodes: Episodes, weights: Array) -> Array:
+    """A policy that ends, made of the `best_actions` wherever that is possible."""
     policy = bellman.likeliest_way_out(weights)
     is_found = pick(weights, policy) > 0
-    policy = bellman.repair(jnp.where(is_found, policy, first_best(weights)), episodes.safe)
-    return tied | one_hot(policy, len(tied)), policy
+    return bellman.repair(jnp.where(is_found, policy, first_best(weights)), episodes.safe)
 
 
-def quickest(
-    bellman: EpisodicBellman, episodes: Episodes, value: Array, margin: Array | float
-) -> Array:
-    """Of the best policies, the one that ends soonest, and then the first."""
-    tied, policy = ending_ties(bellman, episodes, value, margin)
-    costs = jnp.where(tied, jnp.where(bellman.mdp.terminal, 0, -1)[None], -jnp.inf)
-    race = EpisodicBellman.paying(
-        bellman.mdp.mdp, costs.astype(value.dtype), bellman.discount, bellman.active
-    )
-    zero = jnp.zeros_like(value)
+def _race(bellman: EpisodicBellman, tied: Array) -> EpisodicBellman:
+    """The equation in which only these actions are allowed, and every step costs 1."""
+    mdp = bellman.mdp
+    costs = jnp.where(tied, jnp.where(mdp.terminal, 0, -1)[None], -jnp.inf).astype(mdp.dtype)
+    return EpisodicBellman.paying(mdp.mdp, costs, bellman.discount, bellman.active)
+
+
+def _first_quickest(race: EpisodicBellman, value: Array) -> tuple[Array, Array]:
+    """The greedy policy of a race, and whether it surely ends.
+
+    It does if the steps that remain fall by most of one at each step.
+    """
+    saved, margin = race.advantages(value), _SAME_LENGTH + ties.own_margin(value)
+    return first_best(saved, margin), peak(abs(top(saved)) + margin) < 1 / 2
+
+
+def quickest_by_sweeps(
+    bellman: EpisodicBellman, weights: Array, most: Array
+) -> tuple[Array, Array]:
+    """Of the best policies the one that ends soonest, and whether `most` sweeps found it.
+
+    A tie that stalls is not optimal: staking nothing ties with the best bet, and never wins.
+    """
+
+    def back_up(race: EpisodicBellman, value: Array, _: None) -> tuple[Array, None]:
+        change = top(race.advantages(value))
+        return jnp.where(change < -_ROUGHLY, value + change, value), None
+
+    race, zero = _race(bellman, weights == 1), jnp.zeros_like(bellman.mdp.start)
+    return _first_quickest(race, fixed_point(back_up, race, zero, race.active, most).x)
+
+
+def quickest(bellman: EpisodicBellman, episodes: Episodes, weights: Array) -> Array:
+    """The same by policy iteration, for episodes of any length."""
+    policy, zero = ending_policy(bellman, episodes, weights), jnp.zeros_like(bellman.mdp.start)
+    race = _race(bellman, (weights == 1) | one_hot(policy, len(weights)))
     first = Run.first(race, zero, Never())
     run, policy = iterate(_QUICKEST, race, Never(), Start(zero, policy), first, _MOST_IMPROVEMENTS)
-    saved = race.advantages(run.value)
-    margin = _SAME_LENGTH + ties.own_margin(run.value)
-    # A step towards the end saves one step. A policy that always saves most of one ends too.
-    is_sure = run.is_last & ((abs(top(saved)) + margin) < 1 / 2).all()
-    return jnp.where(is_sure, first_best(saved, margin), policy)
+    greedy, ends = _first_quickest(race, run.value)
+    return jnp.where(ends, greedy, policy)

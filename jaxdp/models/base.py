@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdp.core.checks import is_traced
-from jaxdp.core.reductions import roundoff, top, total
+from jaxdp.core.reductions import anywhere, roundoff, top, total
 from jaxdp.core.sweeping import sweeps
 from jaxdp.models.entries import Entries, state_by_state
 from jaxdp.models.outcomes import Outcomes, Transitions, list_outcomes, outcomes
@@ -158,7 +158,7 @@ class MDP(abc.ABC):
     @property
     def has_end(self) -> Array:
         """Whether there is a terminal state or a transition marked done."""
-        return (self.ending > 0).any()
+        return anywhere(self.ending > 0)
 
     @property
     def work(self) -> int:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxdp.core.checks import is_traced
-from jaxdp.core.reductions import peaks, roundoff
+from jaxdp.core.reductions import anywhere, peaks, roundoff, stacked
 from jaxdp.core.sweeping import wide_sweeps
 from jaxdp.models import checkerboard, stencil
 from jaxdp.models.base import MDP, STATIC, model
@@ -23,13 +23,6 @@ WAYS = ((0, 2, 3), (1, 2, 3), (2, 0, 1), (3, 0, 1))
 
 _CANCELLING_ROUNDINGS = 32
 """What `mean_reward` allows for three terms: 16 roundings of twice the part that cancels."""
-
-
-def _by_action(up: Array, down: Array, left: Array, right: Array) -> Array:
-    """`jnp.stack`, written as a choice, which XLA fuses with what follows and stores nothing."""
-    action = lax.broadcasted_iota(jnp.int32, (4, *up.shape), 0)
-    vertical = jnp.where(action == 0, up[None], down[None])
-    return jnp.where(action < 2, vertical, jnp.where(action == 2, left[None], right[None]))
 
 
 @model
@@ -64,8 +57,8 @@ class GridMDP(MDP):
     def _slipped(self, landings: Sequence[Array]) -> Array:
         """The mean over where each action really goes: as meant, or to either side."""
         up, down, left, right = landings
-        ahead = _by_action(up, down, left, right)
-        aside = _by_action(left + right, left + right, up + down, up + down)
+        ahead = stacked(up, down, left, right)
+        aside = stacked(left + right, left + right, up + down, up + down)
         return jnp.where(self.terminal[None], 0, (1 - self.slip) * ahead + self.slip / 2 * aside)
 
     def expect(self, value: Array) -> Array:
@@ -92,8 +85,8 @@ class GridMDP(MDP):
     def largest(self, value: Array) -> Array:
         up, down, left, right = self._landings(value)
         across, along = jnp.maximum(left, right), jnp.maximum(up, down)
-        ahead = jnp.where(self.slip < 1, _by_action(up, down, left, right), -jnp.inf)
-        aside = jnp.where(self.slip > 0, _by_action(across, across, along, along), -jnp.inf)
+        ahead = jnp.where(self.slip < 1, stacked(up, down, left, right), -jnp.inf)
+        aside = jnp.where(self.slip > 0, stacked(across, across, along, along), -jnp.inf)
         return jnp.where(self.terminal[None], -jnp.inf, jnp.maximum(ahead, aside))
 
     def q(self, value: Array, gamma: Array) -> Array:
@@ -151,7 +144,7 @@ class GridMDP(MDP):
 
     @property
     def has_end(self) -> Array:
-        return (self.terminal & ~self.walls).any()
+        return anywhere(self.terminal & ~self.walls)
 
     def may_gain(self) -> bool:
         return is_traced(self.cell_rewards) or bool((np.asarray(self.cell_rewards) > 0).any())

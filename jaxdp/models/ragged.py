@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
+from jaxdp.core.checks import is_traced
 from jaxdp.core.reductions import one_hot
 from jaxdp.models.base import MDP, STATIC, model
 from jaxdp.models.entries import Entries
@@ -46,6 +47,22 @@ class RaggedMDP(SparseMDP):
     @property
     def work(self) -> int:
         return self.successors.size + self.piece_successors.size
+
+    def has_concrete_successors(self) -> bool:
+        pieces = self.piece_successors, self.piece_state, self.piece_action
+        return super().has_concrete_successors() and not is_traced(pieces)
+
+    def flat_entries(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray | None]:
+        *listed, chances = super().flat_entries()
+        width = self.piece_successors.shape[1]
+        rows = (np.repeat(np.asarray(x), width) for x in (self.piece_state, self.piece_action))
+        state, action, successor = map(np.append, listed, (*rows, np.asarray(self.piece_successors)))
+        if chances is not None:
+            chances = np.append(chances, np.asarray(self.piece_probabilities))
+        return state, action, successor, chances
+
+    def flat_probabilities(self) -> Array:
+        return jnp.append(self.probabilities, self.piece_probabilities)
 
     def _rows(self, table: Array) -> Any:
         return table.at[self.piece_action, self.piece_state]

@@ -7,17 +7,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
+from jaxdp.core.checks import is_traced
 from jaxdp.core.reductions import pick, top, total
 from jaxdp.models.base import MDP, STATIC, Table, model
 from jaxdp.models.entries import Entries
 from jaxdp.models.outcomes import Outcomes, outcomes
 from jaxdp.models.sharded import AXIS, LISTS, in_parts, placed
 
-SMALL_TABLE = 2**10
+SMALL_TABLE = 2**14
 """With at most this many state-action pairs, compiling matters more than memory traffic."""
 LIST_FIELDS = ("successors", "probabilities", "payoffs", "done_probabilities")
 """The fields with one number for each transition."""
@@ -111,6 +113,20 @@ class SparseMDP(Table):
             done=None if self.done is None else pick(self.done, action)[None],
         )
 
+    def has_concrete_successors(self) -> bool:
+        """Whether `flat_entries` can be read."""
+        return not is_traced(self.successors)
+
+    def flat_entries(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray | None]:
+        """Each stored entry's state, action, successor and, unless it is traced, probability."""
+        _, action, state = np.indices(self.successors.shape, np.int32).reshape(3, -1)
+        chances = None if is_traced(self.probabilities) else np.asarray(self.probabilities).ravel()
+        return state, action, np.asarray(self.successors).ravel(), chances
+
+    def flat_probabilities(self) -> Array:
+        """The probabilities, in the order of `flat_entries`."""
+        return self.probabilities.ravel()
+
     def _row(self, field: str, state: Array) -> Any:
         """One state's entries in one of the `LIST_FIELDS`: `[A, K]`, or None."""
         lists = getattr(self, field)
@@ -137,6 +153,9 @@ class ShardedSparseMDP(SparseMDP):
     """The lists are padded with empty states, so that every device has as many."""
 
     mesh: Mesh = dataclasses.field(metadata=STATIC)
+
+    def has_concrete_successors(self) -> bool:
+        return False  # They are on several devices, and perhaps hosts.
 
     def _padded(self, per_state: Array) -> Array:
         return jnp.pad(per_state, (0, self.successors.shape[-1] - self.num_states))

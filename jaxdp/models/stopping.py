@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdp.core.lanes import any_lane
-from jaxdp.core.reductions import pick, top
+from jaxdp.core.reductions import anywhere, pick, top
 from jaxdp.models.base import MDP, View, model
 from jaxdp.models.chain import follow
 from jaxdp.models.entries import Entries
@@ -58,7 +58,7 @@ class Stoppable(View):
 
     @property
     def has_end(self) -> Array:
-        return self.mdp.has_end | self.available[-1].any()
+        return self.mdp.has_end | anywhere(self.available[-1])
 
     @property
     def reward_errors(self) -> Array:

@@ -5,18 +5,25 @@ from typing import NamedTuple, Unpack
 import numpy as np
 
 from jaxdp.algorithms.adaptive import Adaptive, sweeps_a_policy
+from jaxdp.algorithms.in_order import InOrder
 from jaxdp.algorithms.policy_iteration import PolicyIteration
 from jaxdp.bellman.equation import Bellman
 from jaxdp.bellman.rules import Maximum
-from jaxdp.core.checks import Input
+from jaxdp.certificate.statewise import SHORT_HORIZON
+from jaxdp.core.checks import Checks, Input, is_traced
 from jaxdp.core.discount import Discount
 from jaxdp.core.solution import Solution
 from jaxdp.models.base import MDP
+from jaxdp.models.ordered import with_order
 from jaxdp.solvers import driver
 from jaxdp.solvers.arguments import check_model
 
 SMALL_STATES = 64
 """Up to this many states, a direct solve costs no more than a few dozen sweeps."""
+_FEWEST_ORDERED_STATES, _FEWEST_DISCOUNTED_STATES = 2**10, 2**12
+"""Smaller models are swept in less time than it takes to load the library that orders them."""
+_MOST_ORDERED_WORK = 2**21
+"""Ordering costs about as much as thirty sweeps. Beyond this, only a long horizon is worth it."""
 GREEDY_START = "the policy that takes each state's best immediate reward"
 
 
@@ -53,6 +60,16 @@ def choose_method(mdp: MDP) -> Choice:
     )
 
 
+def _ordered(mdp: MDP, gamma: Input) -> MDP | None:
+    """The model with its order, unless finding that could cost more than it saves."""
+    if mdp.num_states < _FEWEST_ORDERED_STATES:
+        return None
+    discount = Discount.of(Checks(), gamma, mdp.dtype)
+    is_long = not is_traced(discount) and discount.complement * SHORT_HORIZON < 1
+    is_cheap = mdp.num_states >= _FEWEST_DISCOUNTED_STATES and mdp.work <= _MOST_ORDERED_WORK
+    return with_order(mdp) if is_long or is_cheap else None
+
+
 def solve(mdp: MDP, gamma: Input, **options: Unpack[driver.Options]) -> Solution:
     """The optimal value and policy, by the method that suits the model. See `choose_method`.
 
@@ -66,5 +83,7 @@ def solve(mdp: MDP, gamma: Input, **options: Unpack[driver.Options]) -> Solution
     (-6.42825187, True)
     """
     checks = check_model(mdp)
+    if (ordered := _ordered(mdp, gamma)) is not None:
+        return driver.run(InOrder(), ordered, gamma, checks, **options)
     algorithm = PolicyIteration() if mdp.num_states <= SMALL_STATES else Adaptive()
     return driver.run(algorithm, mdp, gamma, checks, **options)

@@ -217,7 +217,7 @@ def _plan(
     scale = norm(fixed)
     relative, absolute = (x.max(initial=0).astype(scale.dtype) for x in noise)
     # `Bounds.noise` counts no reward as more than twice the size of the values.
-    bounds = Bounds(complement, jnp.bool_(True), 2 * scale, 0 * scale, relative, absolute)
+    bounds = Bounds(steps, jnp.bool_(True), 2 * scale, 0 * scale, relative, absolute)
     bound = rounded_up(bounds.noise(scale) * steps)
     tolerance = Tolerance(None, _least_reward(scale, steps))
     holds = POLICY_LOSS * bound <= tolerance.allowed(0 * scale, scale)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxdp.algorithms.base import Algorithm, Start
-from jaxdp.certificate.statewise import SHORT_HORIZON
+from jaxdp.certificate.statewise import SHORT_HORIZON, Errors
 from jaxdp.core import stages
 from jaxdp.core.checks import Checks, Input, check_count, check_memory, is_traced, on_device
 from jaxdp.core.discount import Discount
@@ -19,9 +19,18 @@ from jaxdp.core.stages import Stages
 from jaxdp.episodes.analysis import is_near_one
 from jaxdp.models.base import MDP
 from jaxdp.solvers import arguments, finishing, implicit, running, undiscounted
-from jaxdp.solvers.problem import Problem
+from jaxdp.solvers.problem import (
+    ENCLOSE,
+    FORECAST,
+    RACE,
+    SETTLE,
+    SHARPEN,
+    SUCCEED,
+    TIGHTEN,
+    Problem,
+    Progress,
+)
 
-_SUCCESSOR, _SHARPEN, _CERTIFY, _ENCLOSE, _SETTLE = (1 << bit for bit in range(5))
 _EPISODES = stages.ALL
 """Gamma 1 needs most of the other stages too, so they are all compiled with it."""
 
@@ -65,26 +74,42 @@ class Plan(NamedTuple):
             problem, start = self._transformed(todo, algorithm, problem, start)
         progress = running.run(algorithm, problem, start, self.rows, todo.platform)
 
-        def then(stage: int, flag: Any, function: Any, *arguments: Any, **static: Any) -> Any:
-            compute = functools.partial(function, *arguments, problem, progress, **static)
-            return todo.when(stage, flag, compute, progress)
+        def then(stage: int, function: Any, *before: Any, **static: Any) -> Progress:
+            compute = functools.partial(function, *before, problem, progress, **static)
+            # Float32 nearly always ends at its rounding floor, so there that stage is not rare.
+            rare = stages.NONE if (stage, problem.mdp.dtype) == (SHARPEN, np.float32) else stage
+            return todo.when(rare, progress.needs(stage), compute, progress)
 
         if algorithm.successor(0.0) is not None:
-            flag = progress.pending.successor
-            progress = then(_SUCCESSOR, flag, running.succeed, algorithm, platform=todo.platform)
-        # Float32 nearly always ends at its rounding floor.
-        sharpen = stages.NONE if problem.mdp.dtype == np.float32 else _SHARPEN
-        progress = then(sharpen, progress.pending.sharpening, finishing.sharpen)
-        if todo.wanted.policy and problem.policy is None and progress.solution.policy.ndim == 1:
-            progress = then(_SETTLE, progress.pending.settling, finishing.settle)
+            progress = then(SUCCEED, running.succeed, algorithm, platform=todo.platform)
+        progress = then(SHARPEN, finishing.sharpen)
+        chooses = problem.policy is None and progress.solution.policy.ndim == 1
+        if chooses and todo.wanted.policy and not algorithm.is_exact:
+            progress = then(SETTLE, finishing.settle)
         if is_episodic:
-            progress = then(_EPISODES, near_one, undiscounted.choose)
-        encloses = todo.include(
-            _ENCLOSE | _CERTIFY, self.may_be_long and progress.pending.enclosing
-        )
-        flag = progress.pending.tightening
-        solution = then(_CERTIFY, flag, finishing.certify, may_enclose=encloses).solution
+            choose = functools.partial(undiscounted.choose, problem, progress)
+            progress = todo.when(_EPISODES, near_one, choose, progress)
+            progress = then(RACE, undiscounted.race)
+        solution = self._certified(todo, problem, progress)
         return undiscounted.restore(problem, solution) if is_episodic else solution
+
+    def _certified(self, todo: Stages, problem: Problem, progress: Progress) -> Solution:
+        """The solution, with each state's own bound if one for all of them did not do."""
+        if not todo.include(TIGHTEN, progress.needs(ENCLOSE | TIGHTEN)):
+            return progress.solution
+        value = progress.solution.value
+        fill = jnp.full if is_traced(value) else np.full
+        zero, unknown = (fill(value.shape, x, value.dtype) for x in (0, np.inf))
+        errors = Errors(unknown, unknown, zero)
+        if self.may_be_long:
+            forecast = functools.partial(finishing.forecast, problem, progress)
+            guess = todo.when(FORECAST | ENCLOSE, progress.needs(FORECAST), forecast, zero)
+            enclose = functools.partial(finishing.enclose, problem, progress, guess)
+            progress, errors = todo.when(
+                ENCLOSE, progress.needs(ENCLOSE), enclose, (progress, errors)
+            )
+        tighten = functools.partial(finishing.tighten, problem, progress, errors)
+        return todo.when(TIGHTEN, progress.needs(TIGHTEN), tighten, progress.solution)
 
     def _transformed(
         self, todo: Stages, algorithm: Algorithm, problem: Problem, given: Start
@@ -96,12 +121,10 @@ class Plan(NamedTuple):
         finite = undiscounted.analyse(problem, cycles)
         episodes = when(may_gain, lambda: undiscounted.stop_gains(problem, cycles, finite), finite)
         problem = problem._replace(episodes=episodes)
-        start, is_unsound = undiscounted.first_start(algorithm, problem, given)
-        is_warm = given.value is not None
-        if algorithm.needs_policy and not is_warm and given.policy is None:
-            return problem, start  # Its first policy surely ends.
-        repaired = functools.partial(undiscounted.usable_start, problem, start, is_warm, is_unsound)
-        return problem, when(is_unsound, repaired, start)
+        unsound = undiscounted.is_unsound(algorithm, problem, given)
+        if not todo.include(_EPISODES, algorithm.needs_policy or unsound):
+            return problem, given
+        return problem, undiscounted.sound_start(algorithm, problem, given, unsound)
 
 
 def run(
@@ -135,7 +158,7 @@ def run(
 
     episodic = not is_soft and bool(is_near_one(highest))
     near_one = is_near_one(discount) if episodic and is_traced(discount) else None
-    long = bool(highest.complement * SHORT_HORIZON < 1)
+    long = episodic or bool(highest.complement * SHORT_HORIZON < 1)
     plan = Plan(episodic, long, episodic and mdp.may_gain(), rows, _like(policy_shape, dtype, rows))
     problem = Problem(mdp.for_solvers(), policy, discount, rule, *limits, checks.valid, near_one)
     solver = _differentiable if is_traced(problem, start) else _solve

@@ -1,20 +1,27 @@
 """The rare stages that sharpen a result: a finer bound, a bound for each state, and exact ties."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp.bellman.equation import Bellman
 from jaxdp.certificate import enclosure, statewise, ties
-from jaxdp.certificate.bounds import Bounds, Ranges, rounded_up
+from jaxdp.certificate.bounds import Ranges, rounded_up
+from jaxdp.certificate.statewise import Errors
 from jaxdp.certificate.stop import NEGLIGIBLE, Tolerance
-from jaxdp.core.lanes import select, when
 from jaxdp.core.reductions import near_best, norm, peak, peaks
 from jaxdp.core.solution import Solution, Status, judged
-from jaxdp.solvers.problem import Problem, Progress
+from jaxdp.solvers.problem import (
+    CUT_SHORT,
+    ENCLOSE,
+    FORECAST,
+    SETTLE,
+    TIGHTEN,
+    Problem,
+    Progress,
+    flags,
+)
 
 
 def _updated(solution: Solution, holds: Array, **fields: Array) -> Solution:
@@ -22,18 +29,11 @@ def _updated(solution: Solution, holds: Array, **fields: Array) -> Solution:
     return judged(dataclasses.replace(solution, **fields), status)
 
 
-def _policy(
-    bellman: Bellman, value: Array, advantages: Array, rounding: Array, most: Array
-) -> Array:
-    tied = ties.tied(advantages, rounding, ties.own_margin(value), jnp.fmax(most, 0))
-    return bellman.rule.greedy(advantages, tied)
-
-
 @jax.jit
 def sharpen(problem: Problem, progress: Progress) -> Progress:
     """The loop's bound assumes the worst of rounding. This one follows the differences of values."""
-    bellman, value, at_floor = problem.bellman(), progress.iterate, progress.at_floor
-    bounds = Bounds.of(bellman)
+    bellman, value, at_floor = problem.bellman(), progress.iterate, ~progress.needs(CUT_SHORT)
+    bounds = progress.bounds
     tolerance = Tolerance(problem.tol, bounds.reward_size)
     advantages, rounding = bellman.advantages(value), bellman.rounding(value)
     low, high = (bellman.best(advantages + sign * rounding) for sign in (-1, 1))
@@ -44,55 +44,79 @@ def sharpen(problem: Problem, progress: Progress) -> Progress:
     shift, bound, smallest, scale, horizon = bounds.estimate(ranges, at_floor | reached)
 
     # The policy earns something in the same interval, less what its ties lose.
-    allowed = tolerance.allowed(smallest - bound, scale)
-    for_ties = jnp.fmin(NEGLIGIBLE * allowed, 2 * bound)
-    policy = _policy(bellman, value, advantages, rounding, for_ties / horizon)
+    share = NEGLIGIBLE * tolerance.allowed(abs(value + shift), scale)
+    for_ties = jnp.fmin(share, 2 * bound)
+    tied = ties.tied(advantages, rounding, ties.own_margin(value), jnp.fmax(for_ties / horizon, 0))
+    policy = bellman.rule.greedy(advantages, tied)
     holds = reached
     if problem.tol is None:
-        loss = jnp.maximum(bound, rounded_up((ranges.high - ranges.low) * horizon)) + for_ties
-        holds |= at_floor & (loss <= allowed) & ~problem.is_episodic
+        earned = bellman.rule.earned(advantages - rounding, policy, bellman.mdp.terminal)
+        width = ranges.high - jnp.minimum(ranges.low, -peak(-earned))
+        loss = jnp.maximum(bound, rounded_up(width * horizon))
+        holds |= (
+            at_floor & (loss <= tolerance.allowed(smallest - bound, scale)) & ~problem.is_episodic
+        )
     holds &= bound < jnp.inf
 
     fields = {"value": value + shift, "policy": policy.T, "error_bound": bound}
     unproven = ~holds & (at_floor | problem.is_episodic) & (scale < jnp.inf)
     is_long = unproven & ~(horizon <= statewise.SHORT_HORIZON)
-    pending = progress.pending._replace(tightening=unproven, enclosing=is_long)
+    encloses = is_long | (unproven & problem.is_episodic)
+    stages = {TIGHTEN: unproven, ENCLOSE: encloses, FORECAST: is_long & ~problem.is_episodic}
     solution = _updated(progress.solution, holds, **fields)
-    return Progress(solution, solution.value, horizon, at_floor, pending)
+    return Progress(solution, solution.value, bounds, horizon, progress.pending | flags(stages))
 
 
-@functools.partial(jax.jit, static_argnames="may_enclose")
-def certify(problem: Problem, progress: Progress, may_enclose: bool) -> Progress:
+def _judged(problem: Problem, progress: Progress, errors: Errors, holds: Array) -> Solution:
+    solution = progress.solution
+    bound, largest = peaks(errors.bound, abs(solution.value))
+    bound = jnp.minimum(solution.error_bound, bound)
+    holds = (holds & ~progress.needs(CUT_SHORT)) | (
+        bound <= _tolerance(problem, progress).target(largest)
+    )
+    return _updated(solution, holds & (bound + largest < jnp.inf), error_bound=bound)
+
+
+def _tolerance(problem: Problem, progress: Progress) -> Tolerance:
+    return Tolerance(problem.tol, progress.bounds.reward_size)
+
+
+@jax.jit
+def forecast(problem: Problem, progress: Progress) -> Array:
+    """A guess at each state's error, by a linear solve."""
+    bellman, solution = problem.bellman(progress.needs(FORECAST)), progress.solution
+    return enclosure.forecast(bellman, solution.value, solution.policy.T)
+
+
+@jax.jit
+def enclose(problem: Problem, progress: Progress, guess: Array) -> tuple[Progress, Errors]:
+    """Bound each state's error where there is no short horizon to do it by."""
+    bellman, solution = problem.bellman(progress.needs(ENCLOSE)), progress.solution
+    errors = enclosure.enclose(bellman, solution.value, solution.policy.T, guess)
+    off, allowed = errors.beside(_tolerance(problem, progress), norm(solution.value))
+    solution = _judged(problem, progress, errors, peak(off - allowed) <= 0)
+    pending = progress.pending & ~TIGHTEN | flags({TIGHTEN: ~solution.converged})
+    return progress._replace(solution=solution, pending=pending), errors
+
+
+@jax.jit
+def tighten(problem: Problem, progress: Progress, known: Errors) -> Solution:
     """Hold each state to its own scale, where one bound for all of them was too large."""
-    bellman, solution = problem.bellman(progress.pending.tightening), progress.solution
-    value, bounds = solution.value, Bounds.of(bellman)
-    tolerance = Tolerance(problem.tol, bounds.reward_size)
-    advantages, rounding = bellman.advantages(value), bellman.rounding(value)
-    most = NEGLIGIBLE * tolerance.allowed(abs(value), norm(value)) / progress.horizon
-    policy = _policy(bellman, value, advantages, rounding, most)
-    policy = select(problem.is_episodic, solution.policy.T, policy)
-
-    shortfall = peak(-bellman.rule.earned(advantages - rounding, policy, bellman.mdp.terminal))
+    bellman, solution = problem.bellman(progress.needs(TIGHTEN)), progress.solution
+    value, policy, bounds = solution.value, solution.policy.T, progress.bounds
+    low = bellman.advantages(value) - bellman.rounding(value)
+    shortfall, largest = peaks(-bellman.rule.earned(low, policy, bellman.mdp.terminal), abs(value))
     shortfall = jnp.maximum(shortfall, 0)
-    below = rounded_up(shortfall * bounds.horizon(shortfall, norm(value)))
-    errors = statewise.Errors(*(jnp.full_like(value, x) for x in (below, solution.error_bound, 0)))
-    if may_enclose:
-        is_long = progress.pending.enclosing
-        long = problem.bellman(is_long)
-        enclosed = when(is_long, lambda: enclosure.enclose(long, value, policy), errors)
-        errors = jax.tree.map(jnp.minimum, errors, enclosed)
-    errors, holds = statewise.tighten(bellman, value, policy, errors, tolerance)
-
-    bound = jnp.minimum(solution.error_bound, peak(errors.bound))
-    holds = (holds & progress.at_floor) | (bound <= tolerance.target(norm(value)))
-    solution = _updated(solution, holds & (bound < jnp.inf), policy=policy.T, error_bound=bound)
-    return progress._replace(solution=solution)
+    below = rounded_up(shortfall * bounds.horizon(shortfall, largest))
+    errors = Errors(*map(jnp.minimum, known[:2], (below, solution.error_bound)), known.scale)
+    errors, holds = statewise.tighten(bellman, value, policy, errors, _tolerance(problem, progress))
+    return _judged(problem, progress, errors, holds)
 
 
 @jax.jit
 def settle(problem: Problem, progress: Progress) -> Progress:
     """Tell ties from near ties, so that all algorithms return the same policy."""
-    bellman, solution = problem.bellman(progress.pending.settling), progress.solution
+    bellman, solution = problem.bellman(progress.needs(SETTLE)), progress.solution
     value = ties.settled(bellman, solution.value, solution.sweeps)
     advantages = bellman.advantages(value)
     margin = ties.settled_margin(bellman, value, solution.error_bound, progress.horizon)

@@ -1,12 +1,16 @@
 """What the stages of one solver call hand to each other."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxdp.bellman.equation import Bellman
 from jaxdp.bellman.rules import Rule
+from jaxdp.certificate.bounds import Bounds
+from jaxdp.core.checks import is_traced
 from jaxdp.core.discount import Discount
 from jaxdp.core.solution import Solution
 from jaxdp.episodes.analysis import Episodes
@@ -58,14 +62,16 @@ class Problem(NamedTuple):
         return EpisodicBellman(mdp, self.discount, self.rule, active)
 
 
-class Pending(NamedTuple):
-    """The stages that a result still needs."""
+SUCCEED, SHARPEN, SETTLE, RACE, FORECAST, ENCLOSE, TIGHTEN = (1 << bit for bit in range(7))
+"""The rare stages, in their order. See `driver.Plan`."""
+CUT_SHORT = 1 << 7
+"""No stage: the run ended before rounding made it."""
 
-    successor: Array
-    sharpening: Array
-    enclosing: Array
-    tightening: Array
-    settling: Array
+
+def flags(bits: dict[int, Array | bool]) -> Array:
+    """The set of the stages whose conditions hold."""
+    chosen = (jnp.where(flag, np.int32(bit), np.int32(0)) for bit, flag in bits.items())
+    return functools.reduce(jnp.bitwise_or, chosen)
 
 
 class Progress(NamedTuple):
@@ -74,7 +80,11 @@ class Progress(NamedTuple):
     solution: Solution
     iterate: Array
     """The last value, before any extrapolation. Later, the value that ties are judged by."""
+    bounds: Bounds
     horizon: Array
-    at_floor: Array
-    """Whether the run went as far as rounding lets it."""
-    pending: Pending
+    pending: Array
+    """The stages that the answer needs. One number is one kernel, and one wait for the device."""
+
+    def needs(self, stage: int) -> Any:
+        """Whether any of these stages is pending."""
+        return (self.pending if is_traced(self.pending) else int(self.pending)) & stage != 0

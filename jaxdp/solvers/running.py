@@ -12,12 +12,21 @@ from jaxdp.algorithms.loop import Run, iterate
 from jaxdp.bellman.equation import Bellman
 from jaxdp.certificate import ties
 from jaxdp.certificate.bounds import Bounds
-from jaxdp.certificate.stop import Accurate, Tolerance
+from jaxdp.certificate.stop import Accurate, Notes, Tolerance
 from jaxdp.core.lanes import select
-from jaxdp.core.reductions import norm, peaks
-from jaxdp.core.solution import Solution, Status, fail
-from jaxdp.episodes.policies import ending_ties
-from jaxdp.solvers.problem import Pending, Problem, Progress
+from jaxdp.core.reductions import near_best, norm, peaks
+from jaxdp.core.solution import Solution, Status, unused
+from jaxdp.episodes.policies import best_actions, ending_policy
+from jaxdp.solvers.problem import (
+    CUT_SHORT,
+    ENCLOSE,
+    SETTLE,
+    SHARPEN,
+    SUCCEED,
+    Problem,
+    Progress,
+    flags,
+)
 
 _WILD = 1024
 """A guess that is this many times larger than V* can be would only waste precision."""
@@ -29,8 +38,8 @@ ACCELERATOR_INTERVAL = 32
 """There a test waits for the host, as long as ten small sweeps take. A fixed count is unrolled."""
 
 
-def _stop(problem: Problem, bellman: Bellman, platform: str) -> Accurate:
-    bounds, states = Bounds.of(bellman), bellman.mdp.num_states
+def _stop(problem: Problem, bellman: Bellman, bounds: Bounds, platform: str) -> Accurate:
+    states = bellman.mdp.num_states
     if bellman.mdp.work > _LONG_ROWS * states:
         intervals = 1, 32
     elif platform == "cpu":
@@ -48,18 +57,30 @@ def tamed(guess: Array, bellman: Bellman) -> Array:
     return jnp.clip(guess.astype(size.dtype), -limit, limit)
 
 
+def first_value(
+    algorithm: Algorithm, problem: Problem, bellman: Bellman, start: Start
+) -> Array | None:
+    """The caller's guess or the algorithm's, which needs a contraction. None stands for 0."""
+    if start.value is not None:
+        return tamed(start.value, bellman)
+    guess = algorithm.guess(bellman)
+    return None if guess is None else jnp.where(problem.is_episodic, 0, guess)
+
+
 @functools.partial(jax.jit, static_argnames=("rows", "platform"))
 def run(algorithm: Algorithm, problem: Problem, start: Start, rows: int, platform: str) -> Progress:
     """Run an algorithm from a start, recording this many rows of history."""
     bellman = problem.bellman()
-    stop = _stop(problem, bellman, platform)
-    value = algorithm.guess(bellman) if start.value is None else tamed(start.value, bellman)
-    offset: Any = 0
+    stop = _stop(problem, bellman, Bounds.of(bellman), platform)
+    value = first_value(algorithm, problem, bellman, start)
+    offset = None
     if start.value is not None and algorithm.is_synchronous and not rows:
         # With no end, only the differences between values matter, and the bound extrapolates the
         # rest. Taking the common part off a guess keeps its rounding as small as a cold start's.
         depth, height = peaks(-value, value)
-        offset = jnp.where(stop.bounds.has_end, 0, jnp.clip(0, -depth, height))
+        offset = jnp.where(
+            stop.bounds.has_end | problem.is_episodic, 0, jnp.clip(0, -depth, height)
+        )
         value -= offset
     policy = None if start.policy is None else problem.rule.conform(start.policy, bellman.mdp)
     first = jnp.zeros_like(bellman.mdp.start) if value is None else value
@@ -77,25 +98,27 @@ def run(algorithm: Algorithm, problem: Problem, start: Start, rows: int, platfor
 @functools.partial(jax.jit, static_argnames="platform")
 def succeed(algorithm: Algorithm, problem: Problem, progress: Progress, platform: str) -> Progress:
     """Go on with the algorithm's successor, from the last value and its greedy policy."""
-    bellman: Any = problem.bellman(progress.pending.successor)
-    stop, solution = _stop(problem, bellman, platform), progress.solution
+    bellman: Any = problem.bellman(progress.needs(SUCCEED))
+    stop, solution = _stop(problem, bellman, progress.bounds, platform), progress.solution
     successor = algorithm.successor(stop.goal(stop.first()))
     assert successor is not None
     policy = solution.policy.T
     if problem.episodes is not None:
-        ending = ending_ties(bellman, problem.episodes, progress.iterate, 0.0)[1]
+        ending = ending_policy(
+            bellman, problem.episodes, best_actions(bellman, progress.iterate, 0)
+        )
         policy = select(problem.is_episodic, ending, policy)
     counts = {"iterations": solution.iterations, "sweeps": solution.sweeps}
     first = Run.first(bellman, solution.value, stop)._replace(**counts, history=solution.history)
     start = Start(None, problem.rule.conform(policy, bellman.mdp))
     end, _ = iterate(successor, bellman, stop, start, first, problem.max_iterations)
-    return _progress(successor, problem, bellman, stop, end, 0)
+    return _progress(successor, problem, bellman, stop, end, None)
 
 
 def _progress(
     algorithm: Algorithm, problem: Problem, bellman: Bellman, stop: Accurate, run: Run, offset: Any
 ) -> Progress:
-    notes, no = run.watch, jnp.bool_(False)
+    notes, valid = Notes.of(run.watch), problem.is_valid
     shift, bound = notes.estimate.shift, notes.estimate.bound
     has_successor = algorithm.successor(bound) is not None
     stalled = notes.stalled | (run.is_last & (not has_successor))
@@ -105,26 +128,35 @@ def _progress(
         hands_over &= run.iterations < problem.max_iterations
     # A run that was cut short returns its iterate untouched.
     is_cut = short & ~stalled & ~hands_over & ~notes.is_noisy
-    last = run.value + jnp.where(is_cut, offset * problem.discount.gamma**run.sweeps, 0)
+    last = run.value
+    if offset is not None:
+        last += jnp.where(is_cut, offset * problem.discount.gamma**run.sweeps, 0)
 
-    policy, in_doubt = run.policy, no
-    if policy is None or ties.can_settle(bellman):  # On a large model one more pass would show.
+    policy, in_doubt = run.policy, False
+    if algorithm.is_exact:  # Its value is at rounding already, so there is nothing to settle.
+        q = bellman.q(run.value)
+        margin = ties.settled_margin(bellman, run.value, bound, notes.estimate.horizon)
+        policy = bellman.rule.greedy(q, near_best(q, margin))
+    elif policy is None or ties.can_settle(bellman):  # On a large model one more pass would show.
         q = bellman.q(run.value)
         policy = bellman.greedy(q)
         if ties.can_settle(bellman):
             in_doubt = notes.reached & ties.is_in_doubt(q, policy, bound)
     failure = jnp.where(stalled, Status.PRECISION_LIMIT, Status.MAX_ITERATIONS)
+    failure = jnp.where(valid, failure, Status.INVALID_INPUT)  # Such a lane took no step.
     solution = Solution(
-        value=run.value + shift,
-        policy=policy.T,
+        value=jnp.where(valid, run.value + shift, jnp.nan),
+        policy=jnp.where(valid, policy, 0 * unused(policy)).T,
         status=jnp.where(notes.reached, Status.CONVERGED, failure).astype(jnp.int32),
         converged=notes.reached,
         error_bound=bound,
-        residual=run.residual,
+        residual=jnp.where(valid, notes.residual, jnp.nan),
         iterations=run.iterations,
         sweeps=run.sweeps,
         history=run.history,
     )
-    solution = fail(solution, ~problem.is_valid, Status.INVALID_INPUT)
-    pending = Pending(hands_over, short & ~hands_over, no, no, in_doubt)
-    return Progress(solution, last, notes.estimate.horizon, ~is_cut, pending)
+    # With no horizon, only each state's own bound can be finite.
+    has_horizon = (problem.discount.complement > 0) | (stop.bounds.step_cost > 0)
+    finer = {SHARPEN: short & ~hands_over & has_horizon, ENCLOSE: short & ~has_horizon}
+    pending = flags({SUCCEED: hands_over, SETTLE: in_doubt, CUT_SHORT: is_cut, **finer})
+    return Progress(solution, last, stop.bounds, notes.estimate.horizon, pending)

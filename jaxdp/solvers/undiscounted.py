@@ -9,13 +9,17 @@ from jax import Array
 
 from jaxdp.algorithms.base import Algorithm, Start
 from jaxdp.certificate import ties
-from jaxdp.core.lanes import select
+from jaxdp.core.lanes import select, when
+from jaxdp.core.reductions import anywhere
 from jaxdp.core.solution import Solution, Status, fail, judged
 from jaxdp.episodes import analysis, cycles, policies
 from jaxdp.episodes.analysis import Episodes
 from jaxdp.episodes.cycles import Cycles
-from jaxdp.solvers.problem import Problem, Progress
-from jaxdp.solvers.running import tamed
+from jaxdp.solvers.problem import ENCLOSE, FORECAST, RACE, SETTLE, Problem, Progress, flags
+from jaxdp.solvers.running import first_value, tamed
+
+_FEWEST_SWEEPS = 512
+"""The policy may take as many sweeps as the value did, and this many more."""
 
 
 def _lanes(problem: Problem) -> tuple[Array, Array]:
@@ -57,52 +61,65 @@ def stop_gains(problem: Problem, found: Cycles, episodes: Episodes) -> Episodes:
 
 
 @jax.jit
-def first_start(algorithm: Algorithm, problem: Problem, given: Start) -> tuple[Start, Array]:
-    """The start as it would be below gamma 1, and whether `usable_start` has to replace it."""
-    bellman: Any = problem.bellman()
-    episodes, near = problem.episodes, problem.is_episodic
-    assert episodes is not None
+def is_unsound(algorithm: Algorithm, problem: Problem, given: Start) -> Array:
+    """Whether an algorithm cannot begin from this start."""
+    bellman: Any = problem.bellman(problem.is_episodic)
+    assert problem.episodes is not None
+    if algorithm.needs_policy:
+        return bellman.active
     guess = None if given.value is None else tamed(given.value, bellman)
-    own = algorithm.guess(bellman) if guess is None else None
-    value = guess if own is None else jnp.where(near, 0, own)
-    if not algorithm.needs_policy:
-        sound = policies.is_sound_start(
-            bellman, episodes, guess, rising=algorithm.needs_rising_start
-        )
-        zero = jnp.zeros_like(bellman.mdp.start)
-        return Start(zero if value is None else value, None), near & bellman.active & ~sound
-    policy = given.policy
-    if policy is None:
-        policy = bellman.greedy(bellman.q(value))
-        policy = policy if guess is not None else select(near, episodes.safe, policy)
-    elif policy.ndim == 2:
-        policy = jnp.pad(policy, ((0, 1), (0, 0)))
-    return Start(jnp.zeros_like(bellman.mdp.start), policy), near & bellman.active
+    rising = algorithm.needs_rising_start
+    return bellman.active & ~policies.is_sound_start(
+        bellman, problem.episodes, guess, rising=rising
+    )
 
 
 @jax.jit
-def usable_start(problem: Problem, start: Start, is_warm: bool, active: Array) -> Start:
-    """A policy that ends, and its value."""
-    bellman: Any = problem.bellman(active)
+def sound_start(algorithm: Algorithm, problem: Problem, given: Start, unsound: Array) -> Start:
+    """Where the start is unsound, a policy that ends or else that policy's value."""
+    bellman: Any = problem.bellman(unsound)
     assert problem.episodes is not None
-    policy = start.policy
+    value, policy = first_value(algorithm, problem, bellman, given), given.policy
     if policy is None:
-        policy = select(is_warm, bellman.greedy(bellman.q(start.value)), problem.episodes.safe)
-    value, policy = policies.usable(bellman, problem.episodes, policy)
-    return Start(value, None if start.policy is None else policy)
+        policy = bellman.greedy(bellman.q(value))
+        if given.value is None:
+            policy = select(unsound, problem.episodes.safe, policy)
+    elif policy.ndim == 2:
+        policy = jnp.pad(policy, ((0, 1), (0, 0)))
+    plain = Start(jnp.zeros_like(bellman.mdp.start) if value is None else value, policy)
+    if not algorithm.needs_policy or given.value is not None or given.policy is not None:
+        plain = when(unsound, lambda: policies.usable(bellman, problem.episodes, policy), plain)
+    return plain if algorithm.needs_policy else plain._replace(policy=None)
+
+
+def _best_actions(bellman: Any, progress: Progress) -> Array:
+    value, bound = progress.iterate, progress.solution.error_bound
+    margin = ties.settled_margin(bellman, value, bound, progress.horizon)
+    return policies.best_actions(bellman, value, jnp.where(progress.needs(SETTLE), margin, 0))
+
+
+def _choosing(progress: Progress, policy: Array) -> Progress:
+    return progress._replace(solution=dataclasses.replace(progress.solution, policy=policy))
 
 
 @jax.jit
 def choose(problem: Problem, progress: Progress) -> Progress:
-    """Of the best policies, take the one that ends soonest."""
+    """Of the best policies, take the one that ends soonest. Long episodes are left to `race`."""
     bellman: Any = problem.bellman(problem.is_episodic)
+    most = _FEWEST_SWEEPS + progress.solution.sweeps
+    policy, ends = policies.quickest_by_sweeps(bellman, _best_actions(bellman, progress), most)
+    is_long = bellman.active & ~ends
+    pending = progress.pending | flags({RACE: is_long, FORECAST: is_long & progress.needs(ENCLOSE)})
+    return _choosing(progress._replace(pending=pending), policy)
+
+
+@jax.jit
+def race(problem: Problem, progress: Progress) -> Progress:
+    """`choose`, by linear solves."""
+    bellman: Any = problem.bellman(progress.needs(RACE))
     assert problem.episodes is not None
-    solution, value = progress.solution, progress.iterate
-    margin = ties.settled_margin(bellman, value, solution.error_bound, progress.horizon)
-    margin = jnp.where(progress.pending.settling, margin, 0)
-    policy = policies.quickest(bellman, problem.episodes, value, margin)
-    policy = select(bellman.active, policy, solution.policy)
-    return progress._replace(solution=dataclasses.replace(solution, policy=policy))
+    weights = _best_actions(bellman, progress)
+    return _choosing(progress, policies.quickest(bellman, problem.episodes, weights))
 
 
 @jax.jit
@@ -117,11 +134,11 @@ def restore(problem: Problem, solution: Solution) -> Solution:
     solution = dataclasses.replace(solution, value=value, policy=policy, history=history)
 
     # The bound covers only the states that can end. The others are -inf if no cycle cancels.
-    loses, gains = (episodes.infinite < 0).any(), episodes.infinite > 0
+    loses, gains = anywhere(episodes.infinite < 0), episodes.infinite > 0
     unproven = episodes.cancelling & (loses | ~solution.converged)
     unbounded = dataclasses.replace(solution, error_bound=jnp.full_like(value[0], jnp.inf))
     rest = jnp.where(gains | (solution.converged & ~unproven), value, jnp.nan)
     gaining = judged(dataclasses.replace(unbounded, value=rest), Status.UNBOUNDED)
     solution = select(unproven, judged(unbounded, Status.CANCELLING_CYCLE), solution)
-    solution = select(gains.any(), gaining, solution)
+    solution = select(anywhere(gains), gaining, solution)
     return fail(solution, ~problem.bellman().active, Status.INVALID_INPUT)

@@ -1,0 +1,122 @@
+"""Finding the order in which a model's states can be finished, on the host.
+
+The strongly connected components of the transitions form an acyclic graph. Its *levels* count the
+longest way to an end, so a state's successors outside its own component lie on lower levels, and
+the components of one level do not depend on each other.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_FEWEST_COMPONENTS, _FEWEST_LEVELS = 16, 4
+"""With fewer, passes in order are little better than sweeps, and cost more."""
+_NARROWEST = 16
+_MOST_NARROW_LEVELS = 4096
+"""A block costs as much as hundreds of entries. So many narrow levels are left to elimination."""
+_BLOCK_STATES = 32, 512
+"""A block is about as large as the average level, within these limits."""
+_MOST_BLOCK_ENTRIES = 2**14
+
+
+class Order(NamedTuple):
+    """States in the order in which to update them, cut into blocks. All are 32-bit integers."""
+
+    states: Any
+    """`[S]`."""
+    places: Any
+    """`[S]`, the inverse of `states`."""
+    source: Any
+    """For each entry in that order, where the model stores it."""
+    action: Any
+    place: Any
+    next_place: Any
+    """Each entry's action, and the places of its state and of its successor."""
+    blocks: Any
+    """`[n + 1, 3]`: a block's first place, its first entry, and the block to go back to.
+
+    A level's cyclic components come last in it. Their last block leads back to their first, and
+    the other blocks hold -1, or -2 if they are part of such a cycle.
+    """
+
+
+def find_order(
+    state: np.ndarray, action: np.ndarray, successor: np.ndarray, source: np.ndarray, is_edge: Any, size: int
+) -> tuple[Order, int, int] | None:
+    """The order of these entries, with the most states and entries of a block, if it would pay.
+
+    Only the entries marked `is_edge` decide the order.
+    """
+    from scipy.sparse import csgraph  # noqa: PLC0415, importing jaxdp does not load SciPy
+
+    tail, head = state[is_edge], successor[is_edge]
+    count, component = csgraph.connected_components(_graph(tail, head, size), connection="strong")
+    if count < _FEWEST_COMPONENTS:
+        return None
+    inside = component[tail] == component[head]
+    most_levels = max(_MOST_NARROW_LEVELS, size // _NARROWEST)
+    level = _levels(component[tail[~inside]], component[head[~inside]], count, most_levels)
+    lengths = np.bincount(state, minlength=size)
+    if level is None or level.max() + 1 < _FEWEST_LEVELS or lengths.max() > _MOST_BLOCK_ENTRIES:
+        return None
+
+    # Inside a component, values spread outward from the states that can leave it.
+    exits = np.unique(tail[~inside])
+    back = _graph(np.r_[head[inside], np.full(len(exits), size)], np.r_[tail[inside], exits], size + 1)
+    found = csgraph.breadth_first_order(back, size, return_predecessors=False)[1:]
+    nearness = np.full(size, size)
+    nearness[found] = np.arange(len(found))
+    is_cyclic = np.bincount(tail[inside], minlength=size) > 0
+    group = 2 * level[component] + is_cyclic
+    states = np.lexsort((np.where(is_cyclic, nearness, 0), group))
+    places = np.empty(size, np.int64)
+    places[states] = np.arange(size)
+
+    width = _power_of_two(np.clip(size / (level.max() + 1), *_BLOCK_STATES))
+    length = _power_of_two(max(min(width * len(state) / size, _MOST_BLOCK_ENTRIES), lengths.max()))
+    blocks = _blocks(group[states], np.r_[0, np.cumsum(lengths[states])], width, length)
+    by_place = np.argsort(places[state], kind="stable")
+    columns = source, action, places[state], places[successor]
+    entries = (np.pad(column[by_place], (0, length)) for column in columns)
+    return Order(*(x.astype(np.int32) for x in (states, places, *entries, blocks))), width, length
+
+
+def _power_of_two(least: float) -> int:
+    return 1 << int(np.ceil(np.log2(least)))
+
+
+def _graph(tail: np.ndarray, head: np.ndarray, size: int) -> Any:
+    from scipy.sparse import csr_array  # noqa: PLC0415
+
+    return csr_array((np.ones(len(tail), bool), (tail, head)), (size, size))
+
+
+def _levels(tail: np.ndarray, head: np.ndarray, count: int, most: int) -> np.ndarray | None:
+    """Each node's level in an acyclic graph (Kahn, 1962), or None if there are over `most`."""
+    into = _graph(head, tail, count)
+    waiting = np.bincount(into.indices, minlength=count)
+    level, ready = np.zeros(count, np.int64), np.flatnonzero(waiting == 0)
+    for number in range(most):
+        level[ready] = number
+        begin, lengths = into.indptr[ready], into.indptr[ready + 1] - into.indptr[ready]
+        entries = np.repeat(begin - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
+        before, times = np.unique(into.indices[entries], return_counts=True)
+        waiting[before] -= times
+        if not len(ready := before[waiting[before] == 0]):
+            return level
+    return None
+
+
+def _blocks(group: np.ndarray, first_entry: np.ndarray, width: int, length: int) -> np.ndarray:
+    """Cut each group into blocks of at most `width` states and `length` entries."""
+    rows: list[list[int]] = []
+    begin = 0
+    for end in [*(np.flatnonzero(np.diff(group)) + 1).tolist(), len(group)]:
+        first, is_cyclic = len(rows), group[begin] % 2 == 1
+        while begin < end:
+            rows.append([begin, first_entry[begin], -2 if is_cyclic else -1])
+            fitting = int(first_entry.searchsorted(first_entry[begin] + length, "right")) - 1
+            begin = min(end, begin + width, fitting)
+        if is_cyclic:
+            rows[-1][2] = first
+    return np.array([*rows, [begin, first_entry[begin], -1]])

@@ -1,0 +1,179 @@
+"""A model with an order for its states, so that a fixed point takes about one pass."""
+
+import dataclasses
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxdp.core.checks import is_traced, on_device
+from jaxdp.core.lanes import any_lane
+from jaxdp.core.reductions import anywhere
+from jaxdp.models.base import MDP, STATIC, View, model
+from jaxdp.models.components import Order, find_order
+from jaxdp.models.sparse import SparseMDP, gather
+
+Update = Callable[[Any, Array, Any], tuple[Array, Any]]
+"""`update(tables, x, notes) -> (x, notes)`. It may take means of `x` alone."""
+
+_KNOWN: dict[tuple[int, int], Any] = {}
+"""The orders of the models that are alive, by the identity of their arrays."""
+
+
+def with_order(mdp: MDP) -> "Ordered | None":
+    """The model with its order, if its successors are concrete and the order would pay."""
+    if not isinstance(mdp, SparseMDP) or not mdp.has_concrete_successors():
+        return None
+    key = id(mdp.successors), id(mdp.probabilities)
+    if key in _KNOWN:
+        found = _KNOWN[key]
+    else:
+        state, action, successor, chance = mdp.flat_entries()
+        source = np.arange(len(state)) if chance is None else np.flatnonzero(chance)
+        # Lists are padded with state 0, and traced probabilities hide which entries those are.
+        is_edge = (successor != 0) if chance is None else np.ones(len(source), bool)
+        listed = (x[source] for x in (state, action, successor))
+        found = find_order(*listed, source, is_edge, mdp.num_states)
+        found = found and (on_device(found[0]), *found[1:])
+        if not is_traced(mdp.probabilities):
+            _KNOWN[key] = found
+            for array in (mdp.successors, mdp.probabilities):
+                weakref.finalize(array, _KNOWN.pop, key, None)
+    return found and Ordered(mdp.for_solvers(), *found)
+
+
+@model
+class Ordered(View):
+    """The same model in every respect. A wrong order could only make it slower."""
+
+    mdp: SparseMDP
+    order: Order
+    width: int = dataclasses.field(metadata=STATIC)
+    length: int = dataclasses.field(metadata=STATIC)
+    """The most states and the most entries of a block."""
+
+    @property
+    def rewards(self) -> Array:
+        return self.mdp.rewards
+
+    @property
+    def ending(self) -> Array:
+        return self.mdp.ending
+
+    def expect(self, value: Array) -> Array:
+        return self.mdp.expect(value)
+
+    def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
+        return self.mdp.drift(value, through)
+
+    def largest(self, value: Array) -> Array:
+        return self.mdp.largest(value)
+
+    def restrict(self, action: Array) -> MDP:
+        return self.mdp.restrict(action)
+
+
+@model
+class _Rows(MDP):
+    """The rows of a block's states. The values of their successors are already looked up."""
+
+    rewards: Array
+    ending: Array
+    terminal: Array
+    reward_error: Array
+    rounding: Array
+    state: Array
+    row: Array
+    chance: Array
+    there: Array
+    """For each entry: its state and row in the block, its probability, its successor's value."""
+
+    @property
+    def relative_error(self) -> Array:
+        return self.rounding
+
+    def _by_row(self, start: float) -> Any:
+        return jnp.full(self.rewards.size, start, self.dtype).at[self.row]
+
+    def expect(self, value: Array) -> Array:
+        sums = self._by_row(0).add(self.chance * self.there, mode="promise_in_bounds")
+        return sums.reshape(self.rewards.shape)
+
+    def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
+        steps = through(self.there - gather(value, self.state))
+        return dataclasses.replace(self, there=steps).expect(value)
+
+    def largest(self, value: Array) -> Array:
+        there = jnp.where(self.chance > 0, self.there, -jnp.inf)
+        return self._by_row(-np.inf).max(there, mode="promise_in_bounds").reshape(self.rewards.shape)
+
+
+def pass_in_order(
+    update: Update, tables: Any, x: Array, notes: Any, active: Array, most: Array | int
+) -> tuple[Array, Any]:
+    """Update block after block in place, and each cycle of blocks until it changes no more.
+
+    `tables` holds the model, and other arrays with a last axis of states. Nothing is done unless
+    the model is `Ordered`. The work is at `most` that of so many sweeps.
+    """
+    leaves, structure = jax.tree.flatten(tables, lambda node: isinstance(node, Ordered))
+    mdp = next((leaf for leaf in leaves if isinstance(leaf, Ordered)), None)
+    if mdp is None:
+        return x, notes
+    order, width, length = mdp.order, mdp.width, mdp.length
+
+    def has_states(table: Any) -> bool:
+        return np.shape(table)[-1:] == x.shape
+
+    def arranged(table: Any) -> Any:
+        places = jnp.pad(order.states, (0, width))
+        return jnp.take(table, places, -1, mode="clip") if has_states(table) else table
+
+    own = mdp.rewards, mdp.ending, mdp.terminal
+    others = [None if leaf is mdp else leaf for leaf in leaves]
+    own, others, state = jax.tree.map(arranged, (own, others, (x, notes)))
+    chances = gather(mdp.mdp.flat_probabilities(), order.source)
+    count = len(order.blocks) - 1
+
+    def one_block(carry: tuple[Array, Array, Array, Any]) -> tuple[Array, Array, Array, Any]:
+        number, done, moved, state = carry
+        (begin, first, back), (end, last, _) = lax.dynamic_slice_in_dim(order.blocks, number, 2)
+
+        def part(table: Any) -> Any:
+            if np.shape(table)[-1:] != state[0].shape:
+                return table
+            return lax.dynamic_slice_in_dim(table, begin, width, -1)
+
+        listed = order.action, order.place, order.next_place, chances
+        action, place, next_place, chance = (
+            lax.dynamic_slice_in_dim(column, first, length) for column in listed
+        )
+        is_own = np.arange(length, dtype=np.int32) < last - first
+        local = jnp.where(is_own, place - begin, 0)
+        rows = _Rows(
+            *map(part, own),
+            mdp.reward_error,
+            jnp.asarray(mdp.relative_error, mdp.dtype),
+            local,
+            action * width + local,
+            jnp.where(is_own, chance, 0),
+            gather(state[0], next_place),
+        )
+        parts = [rows if leaf is None else part(leaf) for leaf in others]
+        old = jax.tree.map(part, state)
+        new = update(jax.tree.unflatten(structure, parts), *old)
+        inside = active & (np.arange(width, dtype=np.int32) < end - begin)
+        new = jax.tree.map(lambda a, b: jnp.where(inside, a, b), new, old)
+        moved = (moved | any_lane(anywhere(new[0] != old[0]))) & (back != -1)
+        state = jax.tree.map(lambda a, b: lax.dynamic_update_slice(a, b, (begin,)), state, new)
+        again = moved & (back >= 0) & any_lane(done < budget)
+        return jnp.where(again, back, number + 1), done + 1, moved & (back < 0), state
+
+    budget = count * jnp.minimum(most, np.iinfo(np.int32).max // (2 * count))
+    start = jnp.where(any_lane(active), 0, count).astype(jnp.int32), jnp.int32(0), jnp.bool_(False)
+    state = lax.while_loop(lambda carry: carry[0] < count, one_block, (*start, state))[-1]
+    return jax.tree.map(lambda table: gather(table, order.places), state)
