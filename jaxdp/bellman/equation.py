@@ -118,7 +118,7 @@ class Bellman:
         has_choice = (total(mdp.available.astype(jnp.int32)) > 1) & ~mdp.terminal
         return (
             mdp.relative_error * (size + underflow / roundoff(value))
-            + jnp.where(mdp.rewards == 0, 0, mdp.reward_errors)
+            + mdp.reward_errors
             + (has_choice * self.rule.rounding(mdp.num_actions)).astype(value.dtype)[None]
         )
 

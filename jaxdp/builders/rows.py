@@ -136,7 +136,8 @@ class Rows(NamedTuple):
     terminal: Input
     nonzero: Input
     """How many entries of each row are not 0."""
-    reward_error: Input
+    row_errors: Input
+    """The rounding in each expected reward, or None if they were given."""
 
 
 @np.errstate(invalid="ignore", over="ignore")  # Rows that are ignored may hold anything.
@@ -205,7 +206,7 @@ def check_rows(
         ending=ending,
         terminal=terminal.copy(),
         nonzero=nonzero,
-        reward_error=error,
+        row_errors=error if np.ndim(error) else None,
     )
 
 
@@ -330,9 +331,11 @@ def _exists(
 
 def table_fields(rows: Rows) -> dict[str, Any]:
     """The fields of a `Table` that come from its rows, action-major."""
+    errors = rows.row_errors
     return {
         "terminal": rows.terminal,
         "rewards": rows.rewards.T,
-        "reward_error": rows.reward_error,
+        "reward_error": np.zeros((), rows.rewards.dtype) if errors is None else errors.max(),
+        "row_errors": None if errors is None else errors.T,
         "done": None if rows.ending is None else rows.ending.T,
     }

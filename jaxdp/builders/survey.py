@@ -157,7 +157,7 @@ def _survey(rule: Rule, params: Any, dtype: np.dtype, length: int) -> tuple[dict
         )
         lists = _shortened(fields["successors"], fields["probabilities"], fields["done"], length)
         fields["successors"], fields["probabilities"] = lists
-        fields["reward_error"] = jnp.broadcast_to(rows.reward_error, numbers.shape)
+        fields["reward_error"] = jnp.broadcast_to(fields["reward_error"], numbers.shape)
         return fields, jnp.broadcast_to(checks.valid, numbers.shape)
 
     fields, passed = rule.in_blocks(compute, rule.num_actions)

@@ -18,7 +18,7 @@ from jaxdp.bellman.equation import Bellman
 from jaxdp.certificate.bounds import rounded_up
 from jaxdp.certificate.stop import Tolerance
 from jaxdp.core.lanes import repeat
-from jaxdp.core.reductions import norm, top
+from jaxdp.core.reductions import norm, peaks, top
 
 SHORT_HORIZON = 1000
 """Up to this horizon, backups alone bring a bound down. Beyond it they start from `enclose`."""
@@ -61,9 +61,15 @@ def backed_up(bellman: Bellman, value: Array, policy: Array, gaps: Array, later:
     above = jnp.maximum(bellman.best(highest), 0)
     reach = below + _LIKELY * bellman.rule.largest_bonus(mdp.num_actions)
     may_be_optimal = mdp.available & (highest >= -reach[None])
-    scale = -top(jnp.where(may_be_optimal, -(abs(mdp.rewards) + ahead), -jnp.inf)) * (1 - share)
+    scale = -top(jnp.where(may_be_optimal, -(mdp.gross_rewards + ahead), -jnp.inf)) * (1 - share)
     scale = jnp.fmax(jnp.where(scale < jnp.inf, scale, 0), abs(value) - below - above)
     return Errors(below, above, scale)
+
+
+def _verdict(off: Array, allowed: Array, gain: Array) -> tuple[Array, Array]:
+    """Whether all states are within their tolerance, and whether any would get there at this pace."""
+    excess, pace = peaks(off - allowed, jnp.where(gain * MOST_BACKUPS > off + allowed, gain, 0))
+    return excess <= 0, pace > 0
 
 
 def tighten(
@@ -79,7 +85,7 @@ def tighten(
         new = Errors(*map(jnp.fmin, old[:2], new[:2]), jnp.fmax(old.scale, new.scale))
         (was_off, was_allowed), (off, allowed) = (x.beside(tolerance, largest) for x in (old, new))
         gain = was_off - off + allowed - was_allowed
-        return new, (off <= allowed).all(), (gain * MOST_BACKUPS > off + allowed).any()
+        return new, *_verdict(off, allowed, gain)
 
     def unfinished(n: Array, state: tuple[Errors, Array, Array]) -> Array:
         return bellman.active & ~state[1] & state[2] & (n < MOST_BACKUPS)

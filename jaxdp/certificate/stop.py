@@ -95,9 +95,9 @@ class Notes(NamedTuple):
     is_noisy: Array
     """Whether the last change may have been nothing but rounding."""
     lowest: Array
-    lowest_moving: Array
+    lowest_relative: Array
     progress_at: Array
-    """The smallest changes so far, in all states and in those that move, and the sweep of either."""
+    """The smallest changes so far, as they are and beside each state's value, and the sweep of either."""
 
     def packed(self) -> Array:
         """As one vector. XLA compiles a kernel for each array that a loop carries."""
@@ -124,7 +124,7 @@ class Accurate(NamedTuple):
         size, no = self.tolerance.reward_size, jnp.bool_(False)
         unknown, zero = jnp.full_like(size, jnp.inf), jnp.zeros_like(size)
         estimate = Estimate(zero, unknown, zero, size, unknown)
-        goal = jnp.maximum(self.tolerance.target(size) / self.bounds.longest, roundoff(size) * size)
+        goal = self.tolerance.target(size) / self.bounds.longest
         return Notes(estimate, unknown, goal, no, no, no, unknown, unknown, zero).packed()
 
     def is_met(self, notes: Array) -> Array:
@@ -143,9 +143,9 @@ class Accurate(NamedTuple):
     ) -> Array:
         old, unit, bounds, tolerance = Notes.of(notes), roundoff(value), self.bounds, self.tolerance
         # A huge value's rounding must not hide that a small one is still on its way.
-        is_moving = abs(change) > JITTER * unit * abs(value)
-        fall, rise, depth, height, residual, moving = peaks(
-            -change, change, -value, value, abs(moved), jnp.where(is_moving, abs(change), 0)
+        own = abs(value) + tolerance.unit(old.estimate.scale) + jnp.finfo(value.dtype).tiny
+        fall, rise, depth, height, residual, relative = peaks(
+            -change, change, -value, value, abs(moved), abs(change) / own
         )
         ranges = Ranges(-fall, rise, -depth, height)
         noise = bounds.noise(ranges.scale + residual)
@@ -159,16 +159,18 @@ class Accurate(NamedTuple):
         horizon = bounds.horizon(ranges.residual, ranges.scale)
         allowed = NEGLIGIBLE * tolerance.allowed(estimate.smallest, estimate.scale)
         is_good = size * horizon <= allowed
-        is_even = is_good | (moving * jnp.minimum(horizon, 1 / unit / JITTER) <= allowed)
-        is_even |= moving <= unit * tolerance.unit(estimate.scale)
-        progress = (size < old.lowest) | (~is_even & (moving < old.lowest_moving))
+        is_even = is_good | (relative <= JITTER * unit)
+        progress = (size < old.lowest) | (~is_even & (relative < old.lowest_relative))
         progress_at = jnp.where(progress, sweeps, old.progress_at)
 
         is_quiet = is_even & ((size <= JITTER * unit * ranges.scale) | ((size <= noise) & is_good))
-        wait = jnp.where(size <= noise, jnp.minimum(horizon, LONGEST_NOISY_HORIZON), horizon)
+        # With no horizon, rounding can circle a periodic chain for about as long as an episode.
+        is_swinging = (rise > 0) & (fall > 0)
+        steps = jnp.where(horizon < jnp.inf, horizon, 1 + is_swinging * SHARE_TO_WAIT * sweeps)
+        wait = jnp.where(size <= noise, jnp.minimum(horizon, LONGEST_NOISY_HORIZON), steps)
         wait = jnp.where(is_quiet, 0, HORIZONS_TO_WAIT * wait)
         wait += FEWEST_SWEEPS_TO_WAIT + SHARE_TO_WAIT * sweeps
-        may_be_noise = size <= noise * jnp.where(horizon < jnp.inf, horizon, 1)
+        may_be_noise = size <= noise * steps
         at_floor = size <= unit * jnp.maximum(ranges.scale / 2, estimate.scale / horizon)
         stalled = (
             (at_floor & is_even)
@@ -176,7 +178,11 @@ class Accurate(NamedTuple):
             | (may_be_noise & (sweeps - progress_at > wait))
             | ~(ranges.scale < jnp.inf)
         )
-        lowest = jnp.minimum(size, old.lowest), jnp.minimum(moving, old.lowest_moving)
+        lowest = jnp.minimum(size, old.lowest), jnp.minimum(relative, old.lowest_relative)
         goal = jnp.maximum(target / horizon, unit * ranges.scale)
-        flags = estimate.bound <= target, stalled, residual < noise
+        flags = (
+            estimate.bound <= target,
+            stalled,
+            (residual < noise) & (is_good | (relative <= 4 * bounds.relative_noise)),
+        )
         return Notes(estimate, residual, goal, *flags, *lowest, progress_at).packed()

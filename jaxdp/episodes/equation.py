@@ -58,7 +58,11 @@ class EpisodicBellman(Bellman):
         cap = jnp.where(self.leak > 0, jnp.maximum(cap, 0), cap)
         is_near = (cap - value[None] <= width[None]) & (excess > 0)
         capped = jnp.where(is_near, cap, jnp.minimum(wanted, cap))
-        return jnp.maximum(value, top(jnp.where(self.mdp.rewards == 0, capped, wanted)))
+        # A fair gamble that can be repeated forever counts as paying exactly nothing.
+        is_exact = (self.mdp.reward_errors == 0) | self.mdp.available[-1:]
+        return jnp.maximum(
+            value, top(jnp.where((self.mdp.rewards == 0) & is_exact, capped, wanted))
+        )
 
 
 def replace_where(states: Array, actions: Array, policy: Array) -> Array:

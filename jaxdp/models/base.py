@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdp.core.checks import is_traced
-from jaxdp.core.reductions import anywhere, roundoff, top, total
+from jaxdp.core.reductions import anywhere, pick, roundoff, top, total
 from jaxdp.core.sweeping import sweeps
 from jaxdp.models.entries import Entries, state_by_state
 from jaxdp.models.outcomes import Outcomes, Transitions, list_outcomes, outcomes
@@ -86,6 +86,7 @@ class MDP(abc.ABC):
         start: Any
         terminal: Any
         reward_error: Any
+        row_errors: Any
         valid: Any
     else:
 
@@ -97,12 +98,17 @@ class MDP(abc.ABC):
         @default
         def terminal(self) -> Any:
             """`[S]`, true for states worth exactly 0."""
-            return np.zeros(self.num_states, bool)
+            return jnp.zeros(self.num_states, bool)
 
         @default
         def reward_error(self) -> Any:
             """The rounding in `rewards` from gains and losses that cancel, at its largest."""
             return np.zeros((), self.dtype)
+
+        @default
+        def row_errors(self) -> Any:
+            """`[A, S]`, the same for each row, or None if only the largest is known."""
+            return None
 
         @default
         def valid(self) -> Any:
@@ -173,7 +179,18 @@ class MDP(abc.ABC):
     @property
     def reward_errors(self) -> Array:
         """`[A, S]`, the `reward_error` of each entry."""
-        return jnp.where(self.rewards == 0, 0, self.reward_error)
+        if self.row_errors is None:
+            return jnp.where(self.rewards == 0, 0, self.reward_error)
+        return self.row_errors
+
+    @property
+    def gross_rewards(self) -> Array:
+        """`[A, S]`, at most `E[|reward|]`. The part that cancels shows in the rounding it leaves."""
+        if self.row_errors is None:
+            return abs(self.rewards)
+        return abs(self.rewards) + self.row_errors / (
+            4 * (self.row_length + 4) * roundoff(self.start)
+        )
 
     def may_gain(self) -> bool:
         """False only if it is known, while tracing, that no reward is positive."""
@@ -281,6 +298,13 @@ class Table(MDP):
     valid: Array
     done: Array | None
     """`[A, S]`, the chance of a transition marked done, if the model has any."""
+    _: dataclasses.KW_ONLY
+    row_errors: Array | None = None
+
+    def tables_for(self, action: Array) -> dict[str, Array | None]:
+        """The fields that have a row for each action, with only these actions' rows."""
+        tables = {"rewards": self.rewards, "done": self.done, "row_errors": self.row_errors}
+        return jax.tree.map(lambda table: pick(table, action)[None], tables)
 
     @property
     def ending(self) -> Array:

@@ -50,15 +50,14 @@ class Chain(View):
 
     @property
     def reward_error(self) -> Array:
-        return self.mdp.reward_error + (0 if self.policy.ndim == 1 else self._mean_reward()[1])
+        mixing = 0 if self.policy.ndim == 1 else self._mean_reward()[1].max()
+        return self.mdp.reward_error + mixing
 
     @property
-    def reward_errors(self) -> Array:
-        mixed = self._mix(self.mdp.reward_errors)
+    def row_errors(self) -> Array | None:
         if self.policy.ndim == 1:
-            return mixed
-        size = self._mix(jnp.where(self.mdp.available, abs(self.mdp.rewards), 0))
-        return mixed + jnp.minimum(self._mean_reward()[1], 2 * self.relative_error * size)
+            return None if self.mdp.row_errors is None else self._mix(self.mdp.row_errors)
+        return self._mix(self.mdp.reward_errors) + self._mean_reward()[1]
 
     @property
     def ending(self) -> Array:

@@ -41,7 +41,12 @@ class Order(NamedTuple):
 
 
 def find_order(
-    state: np.ndarray, action: np.ndarray, successor: np.ndarray, source: np.ndarray, is_edge: Any, size: int
+    state: np.ndarray,
+    action: np.ndarray,
+    successor: np.ndarray,
+    source: np.ndarray,
+    is_edge: Any,
+    size: int,
 ) -> tuple[Order, int, int] | None:
     """The order of these entries, with the most states and entries of a block, if it would pay.
 
@@ -59,16 +64,10 @@ def find_order(
     lengths = np.bincount(state, minlength=size)
     if level is None or level.max() + 1 < _FEWEST_LEVELS or lengths.max() > _MOST_BLOCK_ENTRIES:
         return None
-
-    # Inside a component, values spread outward from the states that can leave it.
-    exits = np.unique(tail[~inside])
-    back = _graph(np.r_[head[inside], np.full(len(exits), size)], np.r_[tail[inside], exits], size + 1)
-    found = csgraph.breadth_first_order(back, size, return_predecessors=False)[1:]
-    nearness = np.full(size, size)
-    nearness[found] = np.arange(len(found))
     is_cyclic = np.bincount(tail[inside], minlength=size) > 0
     group = 2 * level[component] + is_cyclic
-    states = np.lexsort((np.where(is_cyclic, nearness, 0), group))
+    layer = _layers(tail[inside], head[inside], np.unique(tail[~inside]), size, most_levels)
+    states = np.lexsort((layer, group))
     places = np.empty(size, np.int64)
     places[states] = np.arange(size)
 
@@ -79,6 +78,17 @@ def find_order(
     columns = source, action, places[state], places[successor]
     entries = (np.pad(column[by_place], (0, length)) for column in columns)
     return Order(*(x.astype(np.int32) for x in (states, places, *entries, blocks))), width, length
+
+
+def _layers(tail: np.ndarray, head: np.ndarray, exits: np.ndarray, size: int, most: int) -> Any:
+    """An order inside the components: outward from the states that can leave them."""
+    from scipy.sparse import csgraph  # noqa: PLC0415
+
+    back = _graph(np.r_[head, np.full(len(exits), size)], np.r_[tail, exits], size + 1)
+    found = csgraph.breadth_first_order(back, size, return_predecessors=False)[1:]
+    nearness = np.full(size, size)
+    nearness[found] = np.arange(len(found))
+    return nearness
 
 
 def _power_of_two(least: float) -> int:
@@ -99,7 +109,9 @@ def _levels(tail: np.ndarray, head: np.ndarray, count: int, most: int) -> np.nda
     for number in range(most):
         level[ready] = number
         begin, lengths = into.indptr[ready], into.indptr[ready + 1] - into.indptr[ready]
-        entries = np.repeat(begin - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
+        entries = np.repeat(begin - (np.cumsum(lengths) - lengths), lengths) + np.arange(
+            lengths.sum()
+        )
         before, times = np.unique(into.indices[entries], return_counts=True)
         waiting[before] -= times
         if not len(ready := before[waiting[before] == 0]):

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdp.core.checks import Input, check_memory, is_traced
-from jaxdp.core.reductions import is_single, pick, roundoff
+from jaxdp.core.reductions import is_single, roundoff
 from jaxdp.models.base import MDP, Table, model
 from jaxdp.models.outcomes import Outcomes, outcomes
 
@@ -70,8 +70,7 @@ class DenseMDP(Table):
         return dataclasses.replace(
             self.for_solvers(),  # type: ignore[type-var]
             matrix=rows,
-            rewards=pick(self.rewards, action)[None],
-            done=None if self.done is None else pick(self.done, action)[None],
+            **self.tables_for(action),
         )
 
     def outcomes_of(self, state: Array) -> Outcomes:

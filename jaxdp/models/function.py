@@ -13,7 +13,6 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from jaxdp.core.checks import check_memory
-from jaxdp.core.reductions import pick
 from jaxdp.models.base import MDP, STATIC, Table, model
 from jaxdp.models.outcomes import Outcomes, outcomes
 from jaxdp.models.rule import Rule
@@ -79,8 +78,7 @@ class FunctionMDP(Table):
     def restrict(self, action: Array) -> MDP:
         if self.actions is not None:
             return self
-        rewards, done = jax.tree.map(lambda x: pick(x, action)[None], (self.rewards, self.done))
-        return dataclasses.replace(self, actions=action[None], rewards=rewards, done=done)
+        return dataclasses.replace(self, actions=action[None], **self.tables_for(action))
 
     def outcomes_of(self, state: Array) -> Outcomes:
         rows = self._transitions(jnp.int32(state)[None])

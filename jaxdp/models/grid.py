@@ -129,7 +129,7 @@ class GridMDP(MDP):
         return _CANCELLING_ROUNDINGS * roundoff(gain) * jnp.maximum(jnp.minimum(gain, loss), 0)
 
     @property
-    def reward_errors(self) -> Array:
+    def row_errors(self) -> Array:
         # No more can cancel than the smaller of the expected gain and the expected loss.
         gain, loss = (self.expect(jnp.maximum(sign * self.cell_rewards, 0)) for sign in (1, -1))
         return _CANCELLING_ROUNDINGS * roundoff(gain) * jnp.minimum(gain, loss)

@@ -64,6 +64,10 @@ class Ordered(View):
     def ending(self) -> Array:
         return self.mdp.ending
 
+    @property
+    def row_errors(self) -> Array | None:
+        return self.mdp.row_errors
+
     def expect(self, value: Array) -> Array:
         return self.mdp.expect(value)
 
@@ -84,6 +88,7 @@ class _Rows(MDP):
     rewards: Array
     ending: Array
     terminal: Array
+    row_errors: Array | None
     reward_error: Array
     rounding: Array
     state: Array
@@ -109,7 +114,9 @@ class _Rows(MDP):
 
     def largest(self, value: Array) -> Array:
         there = jnp.where(self.chance > 0, self.there, -jnp.inf)
-        return self._by_row(-np.inf).max(there, mode="promise_in_bounds").reshape(self.rewards.shape)
+        return (
+            self._by_row(-np.inf).max(there, mode="promise_in_bounds").reshape(self.rewards.shape)
+        )
 
 
 def pass_in_order(
@@ -133,20 +140,22 @@ def pass_in_order(
         places = jnp.pad(order.states, (0, width))
         return jnp.take(table, places, -1, mode="clip") if has_states(table) else table
 
-    own = mdp.rewards, mdp.ending, mdp.terminal
+    own = mdp.rewards, mdp.ending, mdp.terminal, mdp.row_errors
     others = [None if leaf is mdp else leaf for leaf in leaves]
     own, others, state = jax.tree.map(arranged, (own, others, (x, notes)))
     chances = gather(mdp.mdp.flat_probabilities(), order.source)
     count = len(order.blocks) - 1
 
-    def one_block(carry: tuple[Array, Array, Array, Any]) -> tuple[Array, Array, Array, Any]:
-        number, done, moved, state = carry
-        (begin, first, back), (end, last, _) = lax.dynamic_slice_in_dim(order.blocks, number, 2)
+    def part(table: Any, number: Array) -> Any:
+        if np.shape(table)[-1:] != (len(x) + width,):
+            return table
+        return lax.dynamic_slice_in_dim(table, order.blocks[number, 0], width, -1)
 
-        def part(table: Any) -> Any:
-            if np.shape(table)[-1:] != state[0].shape:
-                return table
-            return lax.dynamic_slice_in_dim(table, begin, width, -1)
+    def one_block(carry: tuple[Array, Array, Array, Any, Any]) -> tuple[Any, ...]:
+        # The block's old values come in the carry. If they were read here, XLA would copy the whole
+        # vector before writing to it.
+        number, done, moved, old, state = carry
+        (begin, first, back), (end, last, _) = lax.dynamic_slice_in_dim(order.blocks, number, 2)
 
         listed = order.action, order.place, order.next_place, chances
         action, place, next_place, chance = (
@@ -155,7 +164,7 @@ def pass_in_order(
         is_own = np.arange(length, dtype=np.int32) < last - first
         local = jnp.where(is_own, place - begin, 0)
         rows = _Rows(
-            *map(part, own),
+            *(part(table, number) for table in own),
             mdp.reward_error,
             jnp.asarray(mdp.relative_error, mdp.dtype),
             local,
@@ -163,17 +172,19 @@ def pass_in_order(
             jnp.where(is_own, chance, 0),
             gather(state[0], next_place),
         )
-        parts = [rows if leaf is None else part(leaf) for leaf in others]
-        old = jax.tree.map(part, state)
+        parts = [rows if leaf is None else part(leaf, number) for leaf in others]
         new = update(jax.tree.unflatten(structure, parts), *old)
         inside = active & (np.arange(width, dtype=np.int32) < end - begin)
         new = jax.tree.map(lambda a, b: jnp.where(inside, a, b), new, old)
         moved = (moved | any_lane(anywhere(new[0] != old[0]))) & (back != -1)
         state = jax.tree.map(lambda a, b: lax.dynamic_update_slice(a, b, (begin,)), state, new)
         again = moved & (back >= 0) & any_lane(done < budget)
-        return jnp.where(again, back, number + 1), done + 1, moved & (back < 0), state
+        number = jnp.where(again, back, number + 1)
+        old = jax.tree.map(lambda table: part(table, number), state)
+        return number, done + 1, moved & (back < 0), old, state
 
     budget = count * jnp.minimum(most, np.iinfo(np.int32).max // (2 * count))
     start = jnp.where(any_lane(active), 0, count).astype(jnp.int32), jnp.int32(0), jnp.bool_(False)
-    state = lax.while_loop(lambda carry: carry[0] < count, one_block, (*start, state))[-1]
+    old = jax.tree.map(lambda table: table[:width], state)
+    state = lax.while_loop(lambda carry: carry[0] < count, one_block, (*start, old, state))[-1]
     return jax.tree.map(lambda table: gather(table, order.places), state)

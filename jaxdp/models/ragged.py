@@ -56,7 +56,9 @@ class RaggedMDP(SparseMDP):
         *listed, chances = super().flat_entries()
         width = self.piece_successors.shape[1]
         rows = (np.repeat(np.asarray(x), width) for x in (self.piece_state, self.piece_action))
-        state, action, successor = map(np.append, listed, (*rows, np.asarray(self.piece_successors)))
+        state, action, successor = map(
+            np.append, listed, (*rows, np.asarray(self.piece_successors))
+        )
         if chances is not None:
             chances = np.append(chances, np.asarray(self.piece_probabilities))
         return state, action, successor, chances

@@ -109,8 +109,7 @@ class SparseMDP(Table):
             self.for_solvers(),  # type: ignore[type-var]
             successors=self._lists_of(self.successors, action),
             probabilities=self._lists_of(self.probabilities, action),
-            rewards=pick(self.rewards, action)[None],
-            done=None if self.done is None else pick(self.done, action)[None],
+            **self.tables_for(action),
         )
 
     def has_concrete_successors(self) -> bool:

@@ -61,8 +61,9 @@ class Stoppable(View):
         return self.mdp.has_end | anywhere(self.available[-1])
 
     @property
-    def reward_errors(self) -> Array:
-        return _with_stop(self.mdp.reward_errors, 0)
+    def row_errors(self) -> Array | None:
+        errors = self.mdp.row_errors
+        return None if errors is None else _with_stop(errors, 0)
 
     def expect(self, value: Array) -> Array:
         return _with_stop(self.mdp.expect(value), 0)

@@ -41,7 +41,11 @@ def sharpen(problem: Problem, progress: Progress) -> Progress:
     ranges = bounds.widen(Ranges(-fall, rise, -depth, height), 0)
     best = bounds.estimate(ranges)
     reached = best.bound <= tolerance.target(best.scale)
-    shift, bound, smallest, scale, horizon = bounds.estimate(ranges, at_floor | reached)
+    # A shift moves every state by about its bound, which a state that is far smaller cannot bear.
+    helps = (best.bound <= tolerance.allowed(best.smallest, best.scale)) | (
+        best.bound <= NEGLIGIBLE * abs(best.shift)
+    )
+    shift, bound, smallest, scale, horizon = bounds.estimate(ranges, reached | (at_floor & helps))
 
     # The policy earns something in the same interval, less what its ties lose.
     share = NEGLIGIBLE * tolerance.allowed(abs(value + shift), scale)

@@ -121,7 +121,7 @@ def _progress(
     notes, valid = Notes.of(run.watch), problem.is_valid
     shift, bound = notes.estimate.shift, notes.estimate.bound
     has_successor = algorithm.successor(bound) is not None
-    stalled = notes.stalled | (run.is_last & (not has_successor))
+    stalled = notes.stalled | (run.is_last & (notes.is_noisy | (not has_successor)))
     short = bellman.active & ~notes.reached
     hands_over = short & ~stalled & run.is_last
     if problem.max_iterations is not None:
