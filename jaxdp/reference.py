@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 Actions = NDArray[np.intp]
 
+AVERAGE_MARGIN = 1e-12
+"""`average_reward` changes an action only for more than this share of the largest number."""
+
 
 def q_values(transitions: Floats, rewards: Floats, value: Floats, gamma: float) -> Floats:
     """`Q[s, a] = r[s, a] + gamma sum_t P[s, a, t] V[t]`."""
@@ -84,6 +87,40 @@ def backward_induction(
         q = q_values(transitions, rewards, values[t + 1], gamma)
         values[t] = _best(q, transitions, temperature)
     return values
+
+
+def _long_run(moves: Floats) -> Floats:
+    """The mean of the powers of a matrix. Waiting half of the time removes any period."""
+    size = len(moves)
+    ending = 1 - moves.sum(axis=1, keepdims=True)
+    ending[ending < AVERAGE_MARGIN] = 0
+    limit = (np.eye(size + 1) + np.block([[moves, ending], [np.zeros(size), 1]])) / 2
+    for _ in range(64):
+        limit = limit @ limit
+        limit /= limit.sum(axis=1, keepdims=True)
+    return limit[:size, :size]
+
+
+def average_reward(
+    transitions: Floats, rewards: Floats, policy: Actions | None = None
+) -> tuple[Floats, Floats, Actions]:
+    """The best gains, a bias and a policy, by Howard's policy iteration for several classes."""
+    states, seen = np.arange(len(rewards)), set()
+    policy = greedy(rewards) if policy is None else policy
+    while True:
+        moves, paid = transitions[states, policy], rewards[states, policy]
+        limit = _long_run(moves)
+        gains = limit @ paid
+        bias = np.linalg.lstsq(np.eye(len(paid)) - moves + limit, paid - gains)[0]
+        margin = AVERAGE_MARGIN * (np.abs(paid).max() + np.abs(bias).max())
+        ahead = np.where(np.isfinite(rewards), transitions @ gains, -np.inf)
+        q = q_values(transitions, rewards, bias, 1.0)
+        q[ahead < ahead.max(axis=1, keepdims=True) - margin] = -np.inf
+        seen.add(tuple(policy))
+        better = np.where(q.max(axis=1) > q[states, policy] + margin, q.argmax(axis=1), policy)
+        if tuple(better) in seen:
+            return gains, bias, policy
+        policy = better
 
 
 def gridworld(

@@ -101,6 +101,8 @@ class SweepConfig(Strict):
     axes: Annotated[dict[str, Axis], Field(min_length=1)]
     parameters: dict[str, Any] = {}
     gamma: Number | None = None
+    horizon: Count | None = None
+    average: Annotated[bool, Field(strict=True)] = False
     temperature: Number | None = None
     product: bool = True
     samples: Count | None = None
@@ -115,16 +117,18 @@ class SweepConfig(Strict):
     @pydantic.field_validator("axes", "show", mode="before")
     @classmethod
     def _plain_solver_axes(cls, table: Any) -> Any:
-        for name in ("gamma", "temperature"):
+        for name in ("gamma", "temperature", "horizon"):
             if isinstance(table, dict) and name not in table:
                 table = {name if plain_name(key) == name else key: x for key, x in table.items()}
         return table
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
-        if ("gamma" in self.axes) == (self.gamma is not None):
+        gammas = ("gamma" in self.axes) + (self.gamma is not None)
+        if gammas > 1 or not (gammas or self.average or self.horizon or "horizon" in self.axes):
             raise ValueError(
-                "give gamma once: under [axes], or as one number above the first table"
+                "give gamma once: under [axes], or as one number above the first table. Or give "
+                "a horizon, or average = true"
             )
         if twice := self.axes.keys() & self.parameters.keys():
             raise ValueError(f"{min(twice)} is under both [axes] and [parameters]")
@@ -163,7 +167,8 @@ class SweepConfig(Strict):
         for temperature in temperatures.tolist():
             if not _is_number(temperature) or temperature <= 0:
                 raise ValueError(f"temperature must be positive, found {temperature!r}")
-        if self.gammas.max() == 1:
+        is_endless = not (self.average or self.horizon or "horizon" in self.axes)
+        if is_endless and self.gammas.max() == 1:
             raise ValueError("a temperature needs gamma below 1")
 
     @functools.cached_property
@@ -187,8 +192,10 @@ class SweepConfig(Strict):
 
     @property
     def gammas(self) -> np.ndarray:
-        """Every gamma that is solved for."""
-        return self.settings.axes.get("gamma", np.array([self.gamma]))
+        """Every gamma that is solved for. It counts as 1 if none is given."""
+        return self.settings.axes.get(
+            "gamma", np.array([1.0 if self.gamma is None else self.gamma])
+        )
 
 
 def read_toml(path: Path, schema: type[Any]) -> Any:

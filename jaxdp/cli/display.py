@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from jaxdp.cli.criterion import Criterion
 from jaxdp.files.labelled import Labelled
 from jaxdp.files.writing import printable
 from jaxdp.models.grid import GridMDP
@@ -64,17 +65,19 @@ def ends_of(model: Labelled) -> list[Any]:
     return [model.states[s] for s in np.flatnonzero(is_end).tolist()]
 
 
-def model_facts(model: Labelled, gamma: float, *, is_file: bool) -> dict[str, str]:
+def model_facts(model: Labelled, criterion: Criterion, *, is_file: bool) -> dict[str, str]:
     """What a reader must know to trust the answer: the ends of a file, and gamma 1's guarantee."""
     facts = {}
     if is_file and (ends := ends_of(model)):
         more = f", and {len(ends) - MOST_ROWS:,} more" * (len(ends) > MOST_ROWS)
         names = ", ".join(map(repr, ends[:MOST_ROWS]))
         facts["Ends"] = f"{names}{more} (terminal and worth 0, as is any state with no rows)"
-    return facts | ({"Guarantee": AT_GAMMA_ONE} if gamma == 1 else {})
+    return facts | ({"Guarantee": AT_GAMMA_ONE} if criterion == Criterion(1) else {})
 
 
-def show_solution(model: Labelled, value: np.ndarray, policy: np.ndarray) -> None:
+def show_solution(
+    model: Labelled, value: np.ndarray, policy: np.ndarray, criterion: Criterion
+) -> None:
     """Print values and actions: as a grid if the model is a small one, and else as a list."""
     mdp = model.mdp
     if isinstance(mdp, GridMDP) and mdp.rows <= MOST_ROWS and mdp.cols <= MOST_COLUMNS:
@@ -84,7 +87,7 @@ def show_solution(model: Labelled, value: np.ndarray, policy: np.ndarray) -> Non
         (model.states[s], f"{value[s]:.8g}", "(terminal)" if ends else model.actions[policy[s]])
         for s, ends in enumerate(np.asarray(mdp.terminal)[:MOST_ROWS])
     ]
-    show_table(["state", "value", "action"], rows)
+    show_table(["state", "gain" if criterion.is_average else "value", "action"], rows)
     if mdp.num_states > MOST_ROWS:
         say(f"... and {mdp.num_states - MOST_ROWS:,} more states; --out or --json gives them all")
 

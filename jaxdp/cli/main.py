@@ -75,7 +75,13 @@ def solve(
     model: Annotated[
         str, typer.Argument(help="A built-in name, a file, gym:ID or module:function.")
     ],
-    gamma: Annotated[float, typer.Option(help="The discount, from 0 to 1.")],
+    gamma: Annotated[float | None, typer.Option(help="The discount, from 0 to 1.")] = None,
+    horizon: Annotated[
+        int | None, typer.Option(min=1, help="Plan this many decisions; gamma is 1 by default.")
+    ] = None,
+    average: Annotated[
+        bool, typer.Option("--average", help="Maximise the reward per step, with no gamma.")
+    ] = False,
     set_: Annotated[
         list[str] | None,
         typer.Option(
@@ -105,10 +111,14 @@ def solve(
 ) -> None:
     """Solve one model."""
     from jaxdp.cli import runtime, solve_job
+    from jaxdp.cli.criterion import Criterion
 
+    if gamma is None and horizon is None and not average:
+        raise ValueError("missing option --gamma; or give --horizon or --average")
     runtime.start(coordinator, num_processes, process_id)
+    criterion = Criterion.of(gamma, horizon, average)
     parameters = parse_assignments(set_ or []) | ({"rewards": str(rewards)} if rewards else {})
-    request = solve_job.Request(model, parameters, gamma, solver, tol, max_iterations)
+    request = solve_job.Request(model, parameters, *criterion, solver, tol, max_iterations)
     converged = solve_job.run(
         request, out, overwrite=overwrite, shard=shard, report=report, as_json=json
     )

@@ -11,6 +11,7 @@ import numpy as np
 import jaxdp
 from jaxdp import Solution, Status
 from jaxdp.cli import runtime, solve_output
+from jaxdp.cli.criterion import Criterion
 from jaxdp.cli.display import say
 from jaxdp.cli.folder import Folder, fingerprint
 from jaxdp.cli.names import Solver
@@ -23,18 +24,22 @@ STAGE_WORK = 2**33
 MOST_STAGED_SWEEPS = 10**7
 """After this many, the last stage runs to the solver's own limit."""
 
-_FIELDS = [field.name for field in dataclasses.fields(Solution) if field.default is not None]
-
 
 class Request(NamedTuple):
     """What to solve, and how."""
 
     model: str
     parameters: dict[str, Any]
-    gamma: float
+    gamma: float | None
+    horizon: int | None
     solver: Solver
     tol: float | None
     max_iterations: int | None
+
+    @property
+    def criterion(self) -> Criterion:
+        """What to maximise."""
+        return Criterion(self.gamma, self.horizon)
 
 
 class _Progress(NamedTuple):
@@ -49,7 +54,11 @@ def run(
     request: Request, out: Path | None, *, overwrite: bool, shard: bool, report: bool, as_json: bool
 ) -> bool:
     """Solve, print and write. Returns whether the run converged."""
-    Checks().fraction("gamma", request.gamma, None)
+    criterion, limits = request.criterion, {"tol": request.tol}
+    limits["max_iterations"] = request.max_iterations
+    criterion.refuse([request.solver], **limits, report=report or None)
+    if request.gamma is not None:
+        Checks().fraction("gamma", request.gamma, None)
     if request.tol is not None:
         Checks().positive("tol", request.tol, None)
     source = find_source(request.model, Path())
@@ -64,20 +73,26 @@ def run(
         labels = repr((model.states, model.actions))
         job = fingerprint(repr(request._replace(model="")), model.mdp, labels)
         folder = Folder(out, "solution.npz", solve_output.COMPANIONS, job)
-        last = _look_back(folder, mdp, overwrite)
+        if criterion.is_discounted:
+            last = _look_back(folder, mdp, overwrite)
+        else:
+            runtime.leader_decides(lambda: folder.claim(overwrite=overwrite) or 0)
     begin = time.perf_counter()
-    solution = _solve(request, mdp, last, folder)
+    if criterion.is_discounted:
+        solution = _solve(request, mdp, last, folder)
+    else:
+        solution = runtime.to_host(criterion.solve(request.solver, mdp, **limits))
     seconds = time.perf_counter() - begin
     if runtime.is_leader():
         text = None
-        if report:
+        if report and request.gamma is not None:
             text = jaxdp.solver_report(
                 model, request.gamma, solution, solver=request.solver.function, tol=request.tol
             )
         if folder is not None:
             solve_output.write(folder, request._asdict(), model, solution, text, _arrays(solution))
         if as_json:
-            solve_output.print_json(model, request.gamma, solution, text)
+            solve_output.print_json(model, criterion, solution, text)
         else:
             solve_output.summarise(
                 source, request._asdict(), model, solution, seconds, text, folder
@@ -86,7 +101,7 @@ def run(
 
 
 def _arrays(solution: Solution) -> dict[str, Any]:
-    return {name: getattr(solution, name) for name in _FIELDS}
+    return {name: array for name, array in vars(solution).items() if array is not None}
 
 
 def _look_back(folder: Folder, mdp: jaxdp.MDP, overwrite: bool) -> _Progress | None:

@@ -3,12 +3,14 @@
 import functools
 import json
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from jaxdp import Solution, Status, choose_method
 from jaxdp.cli import runtime
+from jaxdp.cli.criterion import Criterion
 from jaxdp.cli.display import (
     describe,
     ends_of,
@@ -28,6 +30,10 @@ from jaxdp.report import AT_GAMMA_ONE, Report, start_value
 COMPANIONS = ("solution.csv", "solution.png", "report.md")
 
 
+def _criterion(request: dict[str, Any]) -> Criterion:
+    return Criterion(request["gamma"], request["horizon"])
+
+
 def summarise(
     source: Source,
     request: dict[str, Any],
@@ -39,11 +45,13 @@ def summarise(
 ) -> None:
     """Print the outcome for a person."""
     mdp, status, solver = model.mdp, Status(int(solution.status)), request["solver"]
-    size, gamma = describe(mdp.num_states, mdp.num_actions), request["gamma"]
+    size, criterion = describe(mdp.num_states, mdp.num_actions), _criterion(request)
+    solution, aim = criterion.first(solution), criterion.describe(f"{criterion.gamma or 0:.16g}")
+    method = choose_method(mdp).method if solver == "solve" else solver.replace("_", " ")
     facts = {
-        "Model": f"{source.name}: {size}, {len(ends_of(model)):,} terminal, gamma {gamma:.16g}",
-        **model_facts(model, gamma, is_file=source.is_file),
-        "Method": choose_method(mdp).method if solver == "solve" else solver.replace("_", " "),
+        "Model": f"{source.name}: {size}, {len(ends_of(model)):,} terminal, {aim}",
+        **model_facts(model, criterion, is_file=source.is_file),
+        "Method": criterion.method or method,
         "Status": status.name + ("" if solution.converged else f". {status.message}"),
         "Error bound": f"{solution.error_bound:.1e}",
         "Work": f"{solution.iterations:,} iterations, {solution.sweeps:,} sweeps",
@@ -51,20 +59,25 @@ def summarise(
     }
     has_values = not np.isnan(solution.value).all()
     if has_values:
-        label = "V*(start)" if solution.converged else "V(start)"
+        label = f"{criterion.symbol}{'*' * bool(solution.converged)}(start)"
         facts[label] = f"{start_value(mdp, solution.value):.10g}"
     show_facts(facts)
     if has_values:
         say()
-        show_solution(model, np.asarray(solution.value), np.asarray(solution.policy))
+        show_solution(model, np.asarray(solution.value), np.asarray(solution.policy), criterion)
     if report is not None:
         say(f"\n{report}")
     if folder is not None:
         show_files(folder.files())
 
 
-def print_json(model: Labelled, gamma: float, solution: Solution, report: Report | None) -> None:
+def print_json(
+    model: Labelled, criterion: Criterion, solution: Solution, report: Report | None
+) -> None:
     """Print one object of strict JSON, in which a number that is not finite is a string."""
+
+    def each(function: Callable[[Any], Any], x: Any) -> Any:
+        return [each(function, y) for y in x] if isinstance(x, list) else function(x)
 
     def number(x: float) -> float | str:
         return x if math.isfinite(x) else json.dumps(x)
@@ -73,18 +86,35 @@ def print_json(model: Labelled, gamma: float, solution: Solution, report: Report
         "states": list(model.states),
         "actions": list(model.actions),
         "terminal": ends_of(model),
-        "value": list(map(number, solution.value.tolist())),
-        "policy": [model.actions[action] for action in solution.policy.tolist()],
-        "start_value": number(start_value(model.mdp, solution.value)),
-        "gamma": gamma,
+        "value": each(number, solution.value.tolist()),
+        "policy": each(model.actions.__getitem__, solution.policy.tolist()),
+        "start_value": number(start_value(model.mdp, criterion.first(solution).value)),
+        "gamma": criterion.gamma,
         "status": Status(int(solution.status)).name,
         "converged": bool(solution.converged),
         "error_bound": number(float(solution.error_bound)),
         "iterations": int(solution.iterations),
         "sweeps": int(solution.sweeps),
     }
-    result |= {"guarantee": AT_GAMMA_ONE} if gamma == 1 else {}
+    if solution.gains is not None:
+        result |= {"gain": result["start_value"], "gains": each(number, solution.gains.tolist())}
+    result |= {} if criterion.horizon is None else {"horizon": criterion.horizon}
+    result |= {"guarantee": AT_GAMMA_ONE} if criterion == Criterion(1) else {}
     print(json.dumps(result | ({} if report is None else {"report": report.markdown()})))
+
+
+def _columns(model: Labelled, criterion: Criterion, solution: Solution) -> dict[str, Any]:
+    """A row for each state, and with a horizon, for each period too."""
+    actions = np.asarray(model.actions)[solution.policy]
+    if criterion.horizon is None:
+        gains = {} if solution.gains is None else {"gain": solution.gains}
+        return {"state": model.states, **gains, "value": solution.value, "action": actions}
+    return {
+        "period": np.arange(criterion.horizon).repeat(len(model.states)),
+        "state": np.tile(model.states, criterion.horizon),
+        "value": solution.value[:-1].ravel(),
+        "action": actions.ravel(),
+    }
 
 
 def write(
@@ -103,16 +133,17 @@ def write(
         return
     written = [table, *[markdown] * (report is not None)]
     actions = np.asarray(model.actions)
-    write_csv(
-        table, {"state": model.states, "value": solution.value, "action": actions[solution.policy]}
-    )
+    criterion = _criterion(request)
+    write_csv(table, _columns(model, criterion, solution))
+    solution = criterion.first(solution)
     if isinstance(model.mdp, GridMDP) and not np.isnan(solution.value).all():
         # Only a picture needs matplotlib, which is slow to import.
         from jaxdp import plot  # noqa: PLC0415
         from jaxdp.cli.pictures import write_picture  # noqa: PLC0415
 
-        gamma = request["gamma"] if model.mdp.num_states <= 64**2 else None
-        title = f"{request['model']}, gamma = {request['gamma']:g}"
+        shows_ties = criterion.is_discounted and model.mdp.num_states <= 64**2
+        gamma = criterion.gamma if shows_ties else None
+        title = f"{request['model']}, {criterion.describe()}"
         draw = functools.partial(plot.grid, model.mdp, solution, gamma)
         written.append(write_picture(picture, {title: draw}))
     folder.finish(request, arrays | {"states": model.states, "actions": actions}, written)

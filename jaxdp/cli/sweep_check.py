@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxdp import MDP, Status, reference, sweep_table, to_dense
+from jaxdp.cli.criterion import Criterion
 from jaxdp.cli.settings import spelled
 from jaxdp.cli.sweep_plan import Plan, Results
 from jaxdp.models.grid import GridMDP
@@ -12,6 +13,8 @@ from jaxdp.report import start_value
 
 SAMPLE = 16
 MOST_ENTRIES = 2 * 10**7
+_AVERAGE_PRODUCTS = 64
+"""For the average reward, the reference multiplies about this many matrices for each policy."""
 _MOST_SOFT_STEPS = 100
 """Soft policy iteration is Newton's method, and ends in far fewer."""
 
@@ -29,13 +32,17 @@ def against_reference(plan: Plan, results: Results) -> tuple[bool, str]:
     config, settings = plan.config, plan.settings
     is_small = np.zeros(settings.size, bool)
     for group, outline in zip(plan.groups, plan.outlines, strict=True):
-        is_small[group.numbers] = len(outline.states) ** 2 * len(outline.actions) <= MOST_ENTRIES
+        criterion = plan.criterion(settings[int(group.numbers[0])])
+        passes = _AVERAGE_PRODUCTS if criterion.is_average else criterion.horizon or 1
+        entries = len(outline.states) ** 2 * len(outline.actions)
+        is_small[group.numbers] = passes * entries <= MOST_ENTRIES
     if not is_small.any():
         return True, "The model is too large to check against the dense NumPy reference."
     statuses = np.stack([results[f"{solver}/status"].ravel() for solver in config.solvers])
     gammas = sweep_table({}, settings.labels, product=settings.product).get("gamma", config.gammas)
     # At gamma 1 the reference would need every policy that it meets to end.
-    eligible = np.flatnonzero((statuses == Status.CONVERGED).all(0) & (gammas < 1) & is_small)
+    is_known = (gammas < 1) | (not plan.highest.is_discounted)
+    eligible = np.flatnonzero((statuses == Status.CONVERGED).all(0) & is_known & is_small)
     if not len(eligible):
         return True, "No setting could be checked against the NumPy reference."
     sample = np.random.default_rng(0).choice(eligible, min(SAMPLE, len(eligible)), replace=False)
@@ -63,7 +70,7 @@ def _differences(plan: Plan, results: Results, number: int) -> dict[str, tuple[f
     first = None
     if config.keep_values and not plan.is_soft:  # From a right policy, one linear solve is enough.
         first = results[f"{config.solvers[0]}/policy"][place][: mdp.num_states]
-    exact = solve_exactly(mdp, plan.gamma(setting), plan.temperature(setting), first)
+    exact = solve_exactly(mdp, plan.criterion(setting), plan.temperature(setting), first)
     field, expected, error = "value", exact.value, exact.error
     if not config.keep_values:
         field, expected = "start_value", np.array([start_value(mdp, exact.value)])
@@ -78,21 +85,39 @@ def _differences(plan: Plan, results: Results, number: int) -> dict[str, tuple[f
 
 
 def solve_exactly(
-    mdp: MDP, gamma: float, temperature: float | None = None, first: np.ndarray | None = None
+    mdp: MDP,
+    criterion: Criterion,
+    temperature: float | None = None,
+    first: np.ndarray | None = None,
 ) -> Exact:
-    """Policy iteration by the reference, from the policy `first`, for gamma below 1."""
+    """The reference's answer, from the policy `first`. An unending horizon needs gamma below 1."""
     transitions, rewards = (np.asarray(x, np.float64) for x in _arrays(mdp))
+    gamma, horizon = criterion
+    if first is not None and not np.isfinite(rewards[np.arange(len(first)), first]).all():
+        first = None
+
+    def rounding(value: np.ndarray) -> float:
+        # Each term of an expectation is rounded once when it is stored, and once when it is added.
+        terms = 2 * np.count_nonzero(transitions, axis=2).max() + mdp.num_actions + 4
+        size = np.abs(rewards[np.isfinite(rewards)]).max() + np.abs(value).max()
+        return float(terms * np.finfo(mdp.dtype).eps * (size + (temperature or 0)))
+
+    if criterion.is_average:
+        gains, bias, policy = reference.average_reward(transitions, rewards, first)
+        margin = reference.AVERAGE_MARGIN / np.finfo(float).eps
+        return Exact(gains, policy, margin * rounding(bias))
+    if horizon is not None:
+        values = reference.backward_induction(
+            transitions, rewards, horizon, gamma, temperature=temperature
+        )
+        policy = reference.greedy(reference.q_values(transitions, rewards, values[1], gamma))
+        return Exact(values[0], policy, horizon * rounding(values))
     if temperature is None:
-        if first is not None and not np.isfinite(rewards[np.arange(len(first)), first]).all():
-            first = None
         value, policy = reference.policy_iteration(transitions, rewards, gamma, first)
         best = reference.q_values(transitions, rewards, value, gamma).max(1)
     else:
         value, policy, best = _solve_soft(transitions, rewards, gamma, temperature, mdp.terminal)
-    # Each term of an expectation is rounded once when it is stored, and once when it is added.
-    terms = 2 * np.count_nonzero(transitions, axis=2).max() + mdp.num_actions + 4
-    size = np.abs(rewards[np.isfinite(rewards)]).max() + np.abs(value).max() + (temperature or 0)
-    residual = np.abs(best - value).max() + terms * np.finfo(mdp.dtype).eps * size
+    residual = np.abs(best - value).max() + rounding(value)
     return Exact(value, policy, float(residual / (1 - gamma)))
 
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdp import Status, optimal_actions
+from jaxdp import Status
 from jaxdp.cli import runtime, sweep_output
 from jaxdp.cli.config import SweepConfig
 from jaxdp.cli.display import say, show_files
@@ -94,17 +94,19 @@ def _report(plan: Plan, folder: Folder, results: Results, *, is_new: bool) -> bo
 def _solve_one(plan: Plan, fixed: Setting, /, **traced: Any) -> dict[str, Any]:
     """One setting's results, under the names that they have in the results file."""
     config, setting = plan.config, fixed | traced
-    mdp, gamma = plan.model(setting).mdp, plan.gamma(setting)
+    mdp, criterion = plan.model(setting).mdp, plan.criterion(setting)
     fields = ["status", "error_bound", "iterations", *["value", "policy"] * config.keep_values]
-    options = plan.options(setting) | {"max_gamma": float(config.gammas.max())}
-    solutions = {solver: solver.function(mdp, gamma, **options) for solver in config.solvers}
+    wholes = {solver: plan.solve(solver, mdp, setting) for solver in config.solvers}
+    solutions = {solver: criterion.first(whole) for solver, whole in wholes.items()}
     results = {}
     for solver, solution in solutions.items():
         at_start = mdp.start * jnp.where(mdp.start > 0, solution.value, 0)
         results[f"{solver}/start_value"] = at_start.sum()
         results |= {f"{solver}/{field}": getattr(solution, field) for field in fields}
+        if criterion.is_average and config.keep_values:
+            results[f"{solver}/bias"] = wholes[solver].value
     if not plan.is_soft and plan.settings.size * np.prod(plan.largest) <= MOST_KEPT_VALUES:
-        results["optimal"] = optimal_actions(mdp, solutions[config.solvers[0]], gamma)
+        results["optimal"] = criterion.optimal_actions(mdp, wholes[config.solvers[0]])
     return results | {"difference": _spread([solution.value for solution in solutions.values()])}
 
 

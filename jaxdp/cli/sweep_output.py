@@ -62,7 +62,8 @@ def _write_pictures(paths: list[Path], plan: Plan, results: Results) -> None:
         norm = LogNorm() if 0 < 100 * counts.min() < counts.max() else None
         return panel(counts, "iterations", cmap="magma", norm=norm)
 
-    values = panel(results[f"{config.solvers[0]}/start_value"], "V*(start)")
+    label = f"{plan.highest.symbol}*(start)"
+    values = panel(results[f"{config.solvers[0]}/start_value"], label)
     write_picture(paths[0], {plan.source.name + where: values})
     panels = {
         solver.replace("_", " ") + where: iterations(results[f"{solver}/iterations"])

@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdp.cli.config import SweepConfig
-from jaxdp.cli.names import plain_name
+from jaxdp.cli.criterion import Criterion
+from jaxdp.cli.names import Solver, plain_name
 from jaxdp.cli.settings import Setting, Settings
 from jaxdp.cli.sources import Source
 from jaxdp.core.checks import is_traced
+from jaxdp.core.solution import Solution
 from jaxdp.core.tracing import digest
 from jaxdp.files.labelled import Labelled
+from jaxdp.models.base import MDP
 from jaxdp.sweeps.program import trace_setting
 
 Results = dict[str, np.ndarray]
@@ -48,13 +51,17 @@ class Plan:
 
     def __init__(self, config: SweepConfig, source: Source) -> None:
         self.config, self.source, self.settings = config, source, config.settings
-        own = {"gamma"} if source.takes("temperature") else {"gamma", "temperature"}
+        own = {"gamma"} | {name for name in ("temperature", "horizon") if not source.takes(name)}
         self.model_axes = [name for name in config.axes if name not in own]
         if "temperature" in own and "temperature" in config.axes:
             config.check_temperatures(self.settings.axes["temperature"])
+        self._sweeps_horizon = "horizon" in own and "horizon" in config.axes
+        if self._sweeps_horizon:
+            self._check_horizons()
+        self.criterion(self.settings[0]).refuse(config.solvers, **self.options(self.settings[0]))
         self._built: tuple[Setting, Labelled] | None = None
         self._identity_of_first: str | None = None
-        self.static_axes = self._find_static_axes()
+        self.static_axes = self._find_static_axes() + ["horizon"] * self._sweeps_horizon
         self.first = self.model(self.settings[0])
         self.groups = list(self._groups())
         self.outlines = list(map(self._outline, self.groups))
@@ -69,9 +76,23 @@ class Plan:
             self._built = swept, self.source.build(self.config.parameters | swept)
         return self._built[1]
 
-    def gamma(self, setting: Setting) -> Any:
-        """The discount at a setting."""
-        return setting.get("gamma", self.config.gamma)
+    def criterion(self, setting: Setting) -> Criterion:
+        """What is maximised at a setting."""
+        horizon = setting["horizon"] if self._sweeps_horizon else self.config.horizon
+        return Criterion.of(setting.get("gamma", self.config.gamma), horizon, self.config.average)
+
+    @property
+    def highest(self) -> Criterion:
+        """The criterion of the first setting, with the highest gamma."""
+        first = self.criterion(self.settings[0])
+        return first if first.is_average else first._replace(gamma=float(self.config.gammas.max()))
+
+    def solve(self, solver: Solver, mdp: MDP, setting: Setting) -> Solution:
+        """A solver's answer at a setting."""
+        criterion = self.criterion(setting)
+        is_open = criterion.is_discounted and is_traced(criterion.gamma)
+        max_gamma = self.highest.gamma if is_open else None
+        return criterion.solve(solver, mdp, **self.options(setting), max_gamma=max_gamma)
 
     def temperature(self, setting: Setting) -> Any:
         """The weight of the policy's entropy at a setting, or None."""
@@ -111,6 +132,17 @@ class Plan:
                 x = int(x)
             setting[name] = float(x) if isinstance(entry, float) else x
         return setting
+
+    def _check_horizons(self) -> None:
+        """Each is the length of a loop, and so makes a group of its own."""
+        axes = self.settings.axes
+        if self.config.horizon is not None:
+            raise ValueError("give horizon once: under [axes], or above the first table")
+        horizons = None if axes["horizon"].dtype == object else _as_integers(axes["horizon"])
+        if horizons is None or horizons.min() < 1:
+            found = axes["horizon"].tolist()
+            raise ValueError(f"axes.horizon must hold whole numbers from 1 up, found {found}")
+        self.settings = dataclasses.replace(self.settings, axes=axes | {"horizon": horizons})
 
     def _find_static_axes(self) -> list[str]:
         """The axes that the model cannot take traced, such as a size. Settles each axis's type.

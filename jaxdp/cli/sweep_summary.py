@@ -21,7 +21,7 @@ def summarise(plan: Plan, results: Results) -> bool:
     compiling, solving = results["compile_seconds"], results["solve_seconds"]
     size = describe(*plan.largest)
     facts = {"Model": f"{plan.source.name}: {'up to ' * (not plan.has_one_labelling)}{size}"}
-    facts |= model_facts(plan.first, config.gammas.max(), is_file=plan.source.is_file)
+    facts |= model_facts(plan.first, plan.highest, is_file=plan.source.is_file)
     facts["Settings"] = _describe_settings(plan)
     facts["Device"] = f"{results['device']}, {plan.first.mdp.dtype}"
     facts["Time"] = f"{compiling:.2f} s to compile, {solving:.3f} s to solve"
@@ -69,9 +69,7 @@ def _explain_failures(plan: Plan, solver: Solver, codes: np.ndarray) -> None:
         setting, reason = plan.settings[int(numbers[0])], status.message
         if status == Status.INVALID_INPUT:  # The same call, not traced, names the fault.
             try:
-                solver.function(
-                    plan.model(setting).mdp, plan.gamma(setting), **plan.options(setting)
-                )
+                plan.solve(solver, plan.model(setting).mdp, setting)
             except ValueError as error:
                 reason = str(error)
         say(f"{solver}: {len(numbers):,} x {status.name}, first at {spelled(setting)}. {reason}")
@@ -85,22 +83,21 @@ def _show_one(plan: Plan, results: Results) -> None:
     except ValueError as error:
         say(f"\nThere is no solution to show at {spelled(setting)}: {error}")
         return
-    title = "V* and the policy" if converged else "The unconverged values and policy"
+    criterion = plan.criterion(setting)
+    best = "The best gains" if criterion.is_average else "V*"
+    title = f"{best} and the policy" if converged else "The unconverged values and policy"
     if plan.is_soft:
         title, policy = f"{title}'s likeliest action", policy.argmax(1)
     say(f"\n{title} at {spelled(setting)}:")
-    show_solution(model, value, policy)
+    show_solution(model, value, policy, criterion)
 
 
 def _solution_at(
     plan: Plan, results: Results, setting: Setting, mdp: MDP
 ) -> tuple[np.ndarray, np.ndarray, bool]:
     """The values, the policy and whether they converged, with nothing compiled if possible."""
-    solver, gamma, temperature = (
-        plan.config.solvers[0],
-        plan.gamma(setting),
-        plan.temperature(setting),
-    )
+    solver, criterion = plan.config.solvers[0], plan.criterion(setting)
+    temperature = plan.temperature(setting)
     converged = results[f"{solver}/status"] == Status.CONVERGED
     if plan.config.keep_values and (number := plan.settings.number_of(setting)) is not None:
         place = np.unravel_index(number, plan.settings.shape)
@@ -108,10 +105,11 @@ def _solution_at(
         sizes = (mdp.num_states, mdp.num_actions)[: policy.ndim]
         return value[: sizes[0]], policy[*map(slice, sizes)], bool(converged[place])
     is_small = mdp.num_states**2 * mdp.num_actions <= MOST_ENTRIES_SHOWN_BY_REFERENCE
-    if is_small and converged.all() and 0 <= gamma < 1 and (temperature is None or temperature > 0):
-        exact = solve_exactly(mdp, gamma, temperature)
+    is_contraction = criterion.is_discounted and 0 <= criterion.gamma < 1
+    if is_small and converged.all() and is_contraction and (temperature is None or temperature > 0):
+        exact = solve_exactly(mdp, criterion, temperature)
         # Very near gamma 1 the reference cannot vouch for the digits that are printed.
         if exact.error <= 1e-8 * np.abs(exact.value).max():
             return exact.value, exact.policy, True
-    solution = solver.function(mdp, gamma, **plan.options(setting))
+    solution = criterion.first(plan.solve(solver, mdp, setting))
     return np.asarray(solution.value), np.asarray(solution.policy), bool(solution.converged)
