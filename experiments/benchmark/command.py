@@ -14,7 +14,7 @@ from experiments.benchmark import versus
 from experiments.benchmark.isolation import isolated
 from experiments.benchmark.workloads import WORKLOADS
 
-Suite = Literal["peers", "costs", "scale", "methods", "device"]
+Suite = Literal["peers", "costs", "scale", "methods", "chains", "device"]
 _SUITES = "experiments.benchmark.suites"
 
 

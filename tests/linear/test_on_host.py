@@ -12,7 +12,7 @@ from tests.linear import examples
 
 @pytest.fixture(autouse=True)
 def _no_kept_factors():
-    solver._recent.clear()
+    solver.forget()
 
 
 def solve(system, b=None, *, transpose=False, effort=math.inf):
@@ -57,7 +57,7 @@ def test_a_random_graph_is_declined_unless_there_are_effort_and_memory(monkeypat
     system = examples.scattered(1200, 1e-5)
     assert not solve(system, effort=2e6)[1]
     assert solve(system)[1]
-    solver._recent.clear()
+    solver.forget()
     monkeypatch.setattr(factors, "MOST_ENTRIES", 10**4)
     monkeypatch.setattr(reduction, "_MOST_MOVES", 10**4)
     assert not solve(system)[1]

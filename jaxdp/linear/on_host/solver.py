@@ -104,6 +104,11 @@ _recent: collections.deque[tuple[list[np.ndarray], _Ways]] = collections.deque(m
 """An evaluation, its bound and its gradient share a matrix. No answer depends on what is here."""
 
 
+def forget() -> None:
+    """Release the factors that are kept."""
+    _recent.clear()
+
+
 def _ways(entries: Entries, gamma: np.ndarray, leak: np.ndarray) -> tuple[list[np.ndarray], _Ways]:
     key = [np.asarray(x) for x in (gamma, leak, *entries[::-1])]
     for known, ways in _recent.copy():
