@@ -11,11 +11,13 @@ from jaxdp import plot
 GROUPS = {
     "Models": "dense_mdp sparse_mdp from_transitions from_pairs from_scipy from_gymnasium "
     "function_mdp explore Exploration load save shard to_dense MDP",
+    "Models from models": "with_rewards robust_mdp interval_mdp worst_case",
     "Solvers": "solve value_iteration policy_iteration modified_policy_iteration evaluate_policy "
-    "backward_induction average_reward stationary_distribution choose_method Options",
-    "Results": "Solution History Status ConvergenceWarning",
+    "backward_induction average_reward stationary_distribution solve_constrained "
+    "choose_method Options",
+    "Results": "Solution ConstrainedSolution History Status ConvergenceWarning",
     "Around a solution": "q_values optimal_actions log_policy occupancy regret "
-    "sample_step sample_trajectory compare solver_report",
+    "successor_representation sample_step sample_trajectory compare solver_report",
     "Sweeps": "sweep sweep_table sweep_dataset",
 }
 

@@ -1,13 +1,15 @@
 """The public names. `jaxdp` loads them when the first is used."""
 
 from jaxdp import envs, reference
-from jaxdp.analysis import log_policy, occupancy, optimal_actions, q_values, regret
+from jaxdp.analysis import log_policy, occupancy, optimal_actions, q_values, regret, worst_case
 from jaxdp.baseline import compare
 from jaxdp.builders.dense import dense_mdp
 from jaxdp.builders.exploration import Exploration, explore
 from jaxdp.builders.function import function_mdp
 from jaxdp.builders.gymnasium import from_gymnasium
 from jaxdp.builders.matrices import from_pairs, from_scipy
+from jaxdp.builders.rewards import with_rewards
+from jaxdp.builders.robust import interval_mdp, robust_mdp
 from jaxdp.builders.sparse import sparse_mdp
 from jaxdp.builders.transitions import from_transitions
 from jaxdp.core.solution import ConvergenceWarning, History, Solution, Status
@@ -21,13 +23,16 @@ from jaxdp.solvers.automatic import choose_method, solve
 from jaxdp.solvers.average_reward import average_reward, stationary_distribution
 from jaxdp.solvers.backward_induction import backward_induction
 from jaxdp.solvers.classic import modified_policy_iteration, policy_iteration, value_iteration
+from jaxdp.solvers.constrained import ConstrainedSolution, solve_constrained
 from jaxdp.solvers.driver import Options
 from jaxdp.solvers.evaluation import evaluate_policy
+from jaxdp.solvers.representation import successor_representation
 from jaxdp.sweeps.sweep import sweep
 from jaxdp.sweeps.table import sweep_dataset, sweep_table
 
 __all__ = [
     "MDP",
+    "ConstrainedSolution",
     "ConvergenceWarning",
     "Exploration",
     "History",
@@ -47,6 +52,7 @@ __all__ = [
     "from_scipy",
     "from_transitions",
     "function_mdp",
+    "interval_mdp",
     "load",
     "log_policy",
     "modified_policy_iteration",
@@ -56,17 +62,22 @@ __all__ = [
     "q_values",
     "reference",
     "regret",
+    "robust_mdp",
     "sample_step",
     "sample_trajectory",
     "save",
     "shard",
     "solve",
+    "solve_constrained",
     "solver_report",
     "sparse_mdp",
     "stationary_distribution",
+    "successor_representation",
     "sweep",
     "sweep_dataset",
     "sweep_table",
     "to_dense",
     "value_iteration",
+    "with_rewards",
+    "worst_case",
 ]

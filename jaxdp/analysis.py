@@ -1,6 +1,8 @@
 """What can be read off a value or a policy. All of it is differentiable and works under `vmap`."""
 
+import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +20,7 @@ from jaxdp.core.solution import Solution, Status
 from jaxdp.episodes import graph
 from jaxdp.models.base import MDP
 from jaxdp.models.chain import follow
+from jaxdp.models.robust import refuse
 from jaxdp.solvers import implicit
 from jaxdp.solvers.arguments import check_model, check_policy, check_values, warn
 from jaxdp.solvers.automatic import solve
@@ -44,13 +47,37 @@ def q_values(mdp: MDP, value: Input, gamma: Input) -> Array:
 def _split(mdp: MDP, value: Array, gamma: Array) -> tuple[Array, Array]:
     """The finite part of a value, and the actions that risk a state worth `-inf`."""
     lost = (value == -jnp.inf) & ~mdp.terminal
-    return jnp.where(lost | mdp.terminal, 0, value), graph.leads_to(mdp, lost) & (gamma > 0)
+    risky = graph.leads_to(mdp, lost) & (gamma > 0) if mdp.is_linear else jnp.bool_(False)
+    return jnp.where(lost | mdp.terminal, 0, value), risky
 
 
 @jax.jit
 def _q_values(mdp: MDP, value: Array, gamma: Array, valid: Array) -> Array:
     finite, risky = _split(mdp, value, gamma)
     return jnp.where(valid & mdp.valid, jnp.where(risky, -jnp.inf, mdp.q(finite, gamma)), jnp.nan).T
+
+
+def worst_case(mdp: MDP, value: Input, gamma: Input) -> MDP:
+    """The ordinary model that nature makes of a robust or interval one, given these values.
+
+    For an optimistic model it is the best case. At the value that a solver returned, the solver's
+    policy earns that value in it. Any other model is returned as it is.
+
+    >>> coin = jaxdp.robust_mdp(jaxdp.dense_mdp([[[0.5, 0.5]], [[0.5, 0.5]]], [0.0, 1.0]), 0.2)
+    >>> worst = jaxdp.worst_case(coin, jaxdp.solve(coin, 0.5).value, 0.5)
+    >>> jaxdp.to_dense(worst)[0][0, 0].tolist()
+    [0.6, 0.4]
+    """
+    checks = check_model(mdp)
+    value = check_values(checks, "value", value, mdp)
+    gamma = checks.fraction("gamma", gamma, mdp.dtype)
+    return mdp if mdp.is_linear else _worst_case(mdp, value, gamma, checks.valid)
+
+
+@jax.jit
+def _worst_case(mdp: MDP, value: Array, gamma: Array, valid: Array) -> MDP:
+    fixed: Any = mdp.at(jnp.where(mdp.terminal, 0, value), gamma)
+    return dataclasses.replace(fixed, reward_error=mdp.reward_error, valid=mdp.valid & valid)
 
 
 def log_policy(mdp: MDP, value: Input, gamma: Input, temperature: Input) -> Array:
@@ -128,6 +155,8 @@ def occupancy(
         return _occupancy_by_period(mdp, policy, gamma, start, horizon)
     checks = check_model(mdp)
     assert not callable(mdp)
+    if not mdp.is_linear:
+        refuse("occupancy")
     policy = check_policy(checks, "policy", policy, mdp)
     discount = Discount.of(checks, gamma, mdp.dtype)
     start = mdp.start if start is None else checks.start(start, mdp.num_states, mdp.dtype)

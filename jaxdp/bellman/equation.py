@@ -1,20 +1,31 @@
 """The Bellman equation, `v = T v`, where `(T v)(s) = max_a r(s, a) + gamma E[v(s')]`."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxdp import linear
-from jaxdp.bellman.rules import Rule
+from jaxdp.bellman.rules import Maximum, Rule
 from jaxdp.core.discount import Discount
 from jaxdp.core.reductions import anywhere, norm, peaks, roundoff, top, total
+from jaxdp.core.lanes import repeat
 from jaxdp.linear import System
 from jaxdp.models.base import MDP, model
 from jaxdp.models.chain import follow
 
 TIE_ROUNDINGS = 16
 """Action values this many roundings apart are tied: a backup and its inputs round about as often."""
+MOST_ANSWERS = 100
+"""Nature's policy iteration takes a handful of steps. If it is cut short, the bound says so."""
+
+
+class _NonlinearSystem(System):
+    """A policy's equation where nature chooses the transitions. It can only be swept."""
+
+    def sweep(self, x: Array) -> Array:
+        return self.rewards - self.chain.rewards[0] + self.chain.q(x, self.discount.gamma)[0]
 
 
 class Improvement(NamedTuple):
@@ -60,16 +71,46 @@ class Bellman:
         """The policy that attains `best`. Among tied actions it takes the first."""
         return self.rule.greedy(q, self.ties(q))
 
+    def at(self, value: Array) -> "Bellman":
+        """The equation with the transitions that hold at this value. Most models have no others."""
+        if self.mdp.is_linear:
+            return self
+        return dataclasses.replace(self, mdp=self.mdp.at(value, self.discount.gamma))
+
     def system(self, policy: Array) -> System:
-        """The linear equation that a policy's value satisfies."""
+        """The equation that a policy's value satisfies. To solve it, take it `at` a value."""
         chain = follow(self.mdp, policy)
         bonus = self.rule.bonus(policy, self.mdp.terminal)
-        return System(chain, self.discount, chain.rewards[0] + bonus)
+        kind = System if chain.is_linear else _NonlinearSystem
+        return kind(chain, self.discount, chain.rewards[0] + bonus)
 
     def evaluate(self, policy: Array, guess: Array, enough: Array | float) -> tuple[Array, Array]:
         """A policy's value, to a residual of `enough`, and the sweeps that took."""
-        solved = linear.solve(self.system(policy), guess, enough=enough, active=self.active)
+        system = self.system(policy)
+        if not self.mdp.is_linear:
+            return self._against_nature(system, guess, enough)
+        solved = linear.solve(system, guess, enough=enough, active=self.active)
         return jnp.where(self.mdp.terminal, 0, solved.x), solved.sweeps
+
+    def _against_nature(
+        self, system: System, guess: Array, enough: Array | float
+    ) -> tuple[Array, Array]:
+        """Policy iteration for nature. If both sides changed at once, they could cycle."""
+        chain = Bellman(system.chain, self.discount, Maximum(), self.active)
+        bonus, only = system.rewards - system.chain.rewards[0], jnp.zeros(len(guess), jnp.int32)
+
+        def answer(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            value, sweeps, active = state
+            fixed = chain.at(value).mdp
+            linearised = System(fixed, self.discount, fixed.rewards[0] + bonus)
+            solved = linear.solve(linearised, value, enough=enough, active=active)
+            new = jnp.where(active & ~fixed.terminal, solved.x, jnp.where(active, 0, value))
+            left, residual = linearised.residual(new), chain.advantages(new)[0] + bonus
+            noise = 2 * chain.noise(only, new, left) + enough + chain.rounding(new)[0]
+            return new, sweeps + solved.sweeps + 1, active & (abs(residual - left) > noise).any()
+
+        start = guess, jnp.int32(0), jnp.asarray(self.active)
+        return repeat(lambda n, state: state[2] & (n < MOST_ANSWERS), answer, start)[:2]
 
     def improve(self, policy: Array, value: Array, least_gain: Array | float) -> Improvement:
         """Switch action wherever that gains more than the noise in the policy's computed value.
@@ -92,7 +133,7 @@ class Bellman:
     def noise(self, policy: Array, value: Array, residual: Array) -> Array:
         """`[S]`, how far a policy's equations are from holding, at each state's own scale."""
         floor = jnp.clip(norm(value), jnp.finfo(value.dtype).tiny, 1)
-        scale = self.system(policy).magnitude(value) / 2 + floor
+        scale = self.at(value).system(policy).magnitude(value) / 2 + floor
         largest, share = peaks(abs(residual), abs(residual) / scale)
         return jnp.minimum(largest, share * scale) + roundoff(value) * scale
 
@@ -105,20 +146,23 @@ class Bellman:
 
     def advantages(self, value: Array) -> Array:
         """`q(value) - value`, `[A, S]`."""
-        drift = self.discount.gamma * self.mdp.drift(value)
-        return self.mdp.rewards + drift - self.leak * value[None]
+        here = self.at(value)
+        drift = self.discount.gamma * here.mdp.drift(value)
+        return here.mdp.rewards + drift - here.leak * value[None]
 
     def rounding(self, value: Array) -> Array:
         """A bound on the error in each of `advantages(value)`, `[A, S]`."""
-        mdp = self.mdp
+        here = self.at(value)
+        mdp = here.mdp
         size = jnp.where(mdp.available, abs(mdp.rewards), 0)
-        size += self.discount.gamma * mdp.drift(value, jnp.abs) + self.leak * abs(value)[None]
+        size += self.discount.gamma * mdp.drift(value, jnp.abs) + here.leak * abs(value)[None]
         # A product too small to represent becomes 0, unless there was nothing to lose.
         underflow = jnp.where((size > 0) | anywhere(value != 0), jnp.finfo(value.dtype).tiny, 0)
         has_choice = (total(mdp.available.astype(jnp.int32)) > 1) & ~mdp.terminal
         return (
             mdp.relative_error * (size + underflow / roundoff(value))
             + mdp.reward_errors
+            + self.mdp.choice_error(value, self.discount.gamma)
             + (has_choice * self.rule.rounding(mdp.num_actions)).astype(value.dtype)[None]
         )
 

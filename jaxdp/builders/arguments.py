@@ -1,15 +1,36 @@
-"""The arguments that the constructors from arrays share."""
+"""The arguments that the constructors share."""
 
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxdp.core.checks import Checks, Input, as_array, check_shape, is_traced, namespace
+from jaxdp.models.base import MDP
 
 _CHOICE = (
     "Pass pay_terminal=True to pay a terminal state's reward in one last step, or "
     "pay_terminal=False to leave the state worth 0"
 )
+
+
+def check_model(mdp: Any) -> Checks:
+    """Begin the checks of a call on this model."""
+    if not isinstance(mdp, MDP):
+        hint = "its .mdp" if hasattr(mdp, "mdp") else "a model such as jaxdp.dense_mdp(...)"
+        hint += ". A function from the period to a model needs a horizon" if callable(mdp) else ""
+        raise ValueError(f"mdp must be a jaxdp model, found {type(mdp).__name__}; pass {hint}")
+    if mdp.start.ndim != 1:
+        raise ValueError(
+            f"mdp is a batch of {mdp.start.shape[:-1]} models; solve it under jax.vmap"
+        )
+    return Checks()
+
+
+def choices(mdp: MDP) -> tuple[Input, Input]:
+    """The model's `terminal` and `available`, in NumPy wherever they are concrete."""
+    with jax.ensure_compile_time_eval():
+        return as_array("terminal", mdp.terminal), as_array("available", mdp.available)
 
 
 def check_not_empty(name: str, shape: tuple[int, ...]) -> None:

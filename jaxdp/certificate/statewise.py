@@ -8,6 +8,7 @@ The errors obey Bellman equations of their own, with the advantages of the value
 So a backup turns a bound on either into another, which is better near the end of an episode.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -19,6 +20,8 @@ from jaxdp.certificate.bounds import rounded_up
 from jaxdp.certificate.stop import Tolerance
 from jaxdp.core.lanes import repeat
 from jaxdp.core.reductions import norm, peaks, top
+
+from jaxdp.core.reductions import norm, roundoff, top
 
 SHORT_HORIZON = 1000
 """Up to this horizon, backups alone bring a bound down. Beyond it they start from `enclose`."""
@@ -47,16 +50,28 @@ class Errors(NamedTuple):
         return off, tolerance.allowed(self.scale, largest)
 
 
-def backed_up(bellman: Bellman, value: Array, policy: Array, gaps: Array, later: Errors) -> Errors:
-    """The errors of `value`, from those one step later.
+def gaps_by_steps(bellman: Bellman, value: Array, later: Array) -> Array:
+    """`[2, A, S]`, a lower and an upper bound on `q(later) - value`."""
+    step = (later - value)[None]
+    gap = step + bellman.advantages(later)
+    rounding = bellman.rounding(later) + 4 * roundoff(value) * abs(step)
+    return jnp.stack([gap - rounding, gap + rounding])
+
+
+def backed_up(
+    bellman: Bellman, value: Array, policy: Array, gaps: Array, next_value: Array, later: Errors
+) -> Errors:
+    """The errors of `value`, from those of the value one step later.
 
     `gaps[2, A, S]` are a lower and an upper bound on `q - value`. A state's scale is backed up by
     the least of the actions that may be optimal.
     """
-    mdp = bellman.mdp
+    mdp = bellman.at(next_value).mdp
     below, above, ahead = bellman.discount.gamma * jax.vmap(mdp.expect)(jnp.stack(later))
     share = 2 * mdp.relative_error  # No input is negative, so a mean rounds by a share of itself.
     lowest, highest = gaps[0] - below * (1 + share), gaps[1] + above * (1 + share)
+    if not bellman.mdp.is_linear:
+        lowest, highest = _at_both_ends(bellman, value, next_value, later)
     below = jnp.maximum(-bellman.rule.earned(lowest, policy, mdp.terminal), 0)
     above = jnp.maximum(bellman.best(highest), 0)
     reach = below + _LIKELY * bellman.rule.largest_bonus(mdp.num_actions)
@@ -71,6 +86,16 @@ def _verdict(off: Array, allowed: Array, gain: Array) -> tuple[Array, Array]:
     excess, pace = peaks(off - allowed, jnp.where(gain * MOST_BACKUPS > off + allowed, gain, 0))
     return excess <= 0, pace > 0
 
+def _at_both_ends(
+    bellman: Bellman, value: Array, next_value: Array, later: Errors
+) -> tuple[Array, Array]:
+    """Nature may choose otherwise at the true value, but `q` is monotone whatever it does."""
+    reach = jnp.stack([later.below, later.above])
+    reach += 4 * roundoff(value) * (reach + abs(next_value)[None])
+    ends = jnp.stack([next_value - reach[0], next_value + reach[1]])
+    found = jax.vmap(functools.partial(gaps_by_steps, bellman, value))(ends)
+    return found[0, 0], found[1, 1]
+
 
 def tighten(
     bellman: Bellman, value: Array, policy: Array, errors: Errors, tolerance: Tolerance
@@ -81,7 +106,7 @@ def tighten(
 
     def back_up(_: Array, state: tuple[Errors, Array, Array]) -> tuple[Errors, Array, Array]:
         old = state[0]
-        new = backed_up(bellman, value, policy, gaps, old)
+        new = backed_up(bellman, value, policy, gaps, value, old)
         new = Errors(*map(jnp.fmin, old[:2], new[:2]), jnp.fmax(old.scale, new.scale))
         (was_off, was_allowed), (off, allowed) = (x.beside(tolerance, largest) for x in (old, new))
         gain = was_off - off + allowed - was_allowed

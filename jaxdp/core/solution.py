@@ -23,6 +23,7 @@ class Status(enum.IntEnum):
     INVALID_INPUT = 4
     CANCELLING_CYCLE = 5
     UNEQUAL_GAINS = 6
+    INFEASIBLE = 7
 
     @property
     def message(self) -> str:
@@ -62,8 +63,12 @@ _MESSAGES = {
         "Use gamma below 1, or give the cycle a cost."
     ),
     Status.UNEQUAL_GAINS: (
-        "The best average reward depends on the first state. No solver returns this status: "
-        "average_reward converges on such a model, and reports each state's gain in gains."
+        "The best average reward depends on the first state, and for a robust or interval model "
+        "only a single gain can be proven. Use gamma below 1."
+    ),
+    Status.INFEASIBLE: (
+        "No policy is within the budget. The result holds the cheapest one: raise the budget to "
+        "its cost or more."
     ),
 }
 

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, TypeVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -228,6 +228,18 @@ class MDP(abc.ABC):
     def entries(self) -> Entries | None:
         """The matrix of a one-action model, for sparse elimination. None if it is too large."""
         return state_by_state(self)
+
+    # Another rule over next states than the mean replaces these and `q`, and has no `expect`.
+
+    is_linear: ClassVar[bool] = True
+
+    def at(self, value: Array, gamma: Array) -> "MDP":
+        """A linear model that has the same `q` at this value."""
+        return self
+
+    def choice_error(self, value: Array, gamma: Array) -> Array | float:
+        """`[A, S]`, how far rounding can put the advantages of `at(value)` from this model's."""
+        return 0.0
 
     # Sampling, saving and sharding.
 

@@ -12,7 +12,7 @@ from jaxdp.models.rows import mean_reward
 
 def follow(mdp: MDP, policy: Array) -> MDP:
     """The chain that takes actions `[S]`, or draws them with probabilities `[A, S]`."""
-    stored = mdp.restrict(policy) if policy.ndim == 1 else None
+    stored = mdp.restrict(policy) if policy.ndim == 1 or not mdp.is_linear else None
     return Chain(mdp, policy) if stored is None else stored
 
 

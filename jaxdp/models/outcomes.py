@@ -73,7 +73,7 @@ def list_outcomes(mdp: Any) -> Transitions:
     parts, count = [], 0
     for begin in range(0, mdp.num_states, size):
         states = np.arange(begin, begin + size, dtype=np.int32)
-        block = jax.device_get(_outcomes_of(mdp, np.minimum(states, mdp.num_states - 1)))
+        block = jax.device_get(outcomes_of_states(mdp, np.minimum(states, mdp.num_states - 1)))
         is_real = (block.probability > 0) & (block.reward > -np.inf)
         s, a, k = np.nonzero(is_real[: mdp.num_states - begin])
         parts.append((states[s], a.astype(np.int32), *(x[s, a, k] for x in block)))
@@ -84,7 +84,8 @@ def list_outcomes(mdp: Any) -> Transitions:
 
 
 @jax.jit
-def _outcomes_of(mdp: Any, states: Array) -> Outcomes:
+def outcomes_of_states(mdp: Any, states: Array) -> Outcomes:
+    """The outcomes of several states, `[n, A, K]`."""
     return jax.vmap(mdp.outcomes_of)(states)
 
 

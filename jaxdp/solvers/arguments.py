@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxdp.algorithms.base import MOST_ITERATIONS
 from jaxdp.bellman.rules import LogSumExp, Maximum, Rule
+from jaxdp.builders.arguments import check_model, choices  # noqa: F401, solvers import it from here
 from jaxdp.core.checks import (
     Checks,
     Input,
@@ -35,30 +35,22 @@ class Sized(Protocol):
     @property
     def dtype(self) -> np.dtype: ...
 
-
-def check_model(mdp: Any) -> Checks:
-    """Begin the checks of a call on this model."""
-    if not isinstance(mdp, MDP):
-        hint = "its .mdp" if hasattr(mdp, "mdp") else "a model such as jaxdp.dense_mdp(...)"
-        hint += ". A function from the period to a model needs a horizon" if callable(mdp) else ""
-        raise ValueError(f"mdp must be a jaxdp model, found {type(mdp).__name__}; pass {hint}")
-    if mdp.start.ndim != 1:
-        raise ValueError(
-            f"mdp is a batch of {mdp.start.shape[:-1]} models; solve it under jax.vmap"
-        )
-    return Checks()
+    @property
+    def is_linear(self) -> bool: ...
 
 
-def check_values(
-    checks: Checks, name: str, values: Input, mdp: Sized, *, finite: bool = False
-) -> Input:
-    """A value for each state, `[S]`. `-inf` is allowed unless it must be `finite`."""
+def check_values(checks: Checks, name: str, values: Input, mdp: Sized) -> Input:
+    """A value for each state, `[S]`, which may be `-inf`."""
     values = as_array(name, values, mdp.dtype)
     check_shape(name, values, {"[S]": (mdp.num_states,)})
     checks.require(
-        (abs(values) if finite else values) < np.inf,
-        lambda s: f"{name} must be finite, found {values[s]} at state {s}",
+        values < np.inf, lambda s: f"{name} must be finite, found {values[s]} at state {s}"
     )
+    if not mdp.is_linear:
+        checks.require(
+            values != -np.inf,
+            lambda s: f"robust and interval models take no -inf, but {name} holds it at state {s}",
+        )
     return values
 
 
@@ -159,12 +151,6 @@ def check_choices(checks: Checks, name: str, policy: Input, mdp: MDP, has_chance
     )
     chance = xp.where(available, chance, 0)
     return chance / chance.sum(-1, keepdims=True)
-
-
-def choices(mdp: MDP) -> tuple[Input, Input]:
-    """The model's `terminal` and `available`, in NumPy wherever they are concrete."""
-    with jax.ensure_compile_time_eval():
-        return as_array("terminal", mdp.terminal), as_array("available", mdp.available)
 
 
 def _from_dict(name: str, policy: Mapping[Any, Any], terminal: Input, mdp: MDP) -> Input:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxdp.average import search
+from jaxdp.average import robust, search
 from jaxdp.average.classes import closed_classes
 from jaxdp.average.evaluation import LongRun, long_run
 from jaxdp.average.search import Found, Task
@@ -21,6 +21,7 @@ from jaxdp.linear import System
 from jaxdp.models.base import MDP
 from jaxdp.models.chain import follow
 from jaxdp.models.paced import Paced
+from jaxdp.models.robust import refuse
 from jaxdp.solvers import arguments, implicit
 from jaxdp.solvers.automatic import SMALL_STATES
 
@@ -42,7 +43,8 @@ def average_reward(
     the highest gains. Periodic chains and chains that mix slowly need no special care.
 
     Args:
-        mdp: the model. After an end, reward is 0 forever.
+        mdp: the model. After an end, reward is 0 forever. A robust or interval model needs the same
+            best gain in all states, or the status is `UNEQUAL_GAINS`.
         policy: a policy to evaluate, in any form that `evaluate_policy` takes.
         durations: `[S, A]` or `[S]`, how long each action takes on average. The gains are then
             rewards per unit of time.
@@ -63,6 +65,8 @@ def average_reward(
     if policy is not None:
         policy = arguments.check_policy(checks, "policy", policy, mdp)
     if durations is not None:
+        if not mdp.is_linear:
+            refuse("average_reward with durations")
         durations = _check_durations(checks, durations, mdp)
     init = arguments.check_init(checks, init, mdp)
     limits = arguments.check_stop(checks, tol, max_iterations, mdp.dtype)
@@ -89,6 +93,8 @@ def stationary_distribution(mdp: MDP, policy: Input, *, start: Input = None) -> 
     [0.1, 0.09, 0.81]
     """
     checks = arguments.check_model(mdp)
+    if not mdp.is_linear:
+        refuse("stationary_distribution")
     policy = arguments.check_policy(checks, "policy", policy, mdp)
     start = mdp.start if start is None else checks.start(start, mdp.num_states, mdp.dtype)
     shares = _shares(mdp.for_solvers(), policy, start, checks.valid)
@@ -176,6 +182,8 @@ def _posed(problem: _Problem) -> tuple[Task, Array | None]:
 
 def _program(todo: stages.Stages, problem: _Problem) -> Solution:
     task, init = _posed(problem)
+    if not task.mdp.is_linear:
+        return _solution(problem, robust.search(task, init))
     sweeps_first = init is None and task.mdp.num_states > SMALL_STATES
     found = search.search(task, search.first_policy(task, init, sweeps_first))
     is_loose = task.active & ~found.holds & ~found.is_cut
@@ -187,6 +195,8 @@ def _program(todo: stages.Stages, problem: _Problem) -> Solution:
 def _solution(problem: _Problem, found: Found) -> Solution:
     gains = jnp.where(problem.mdp.terminal, 0, found.gains)
     failure = jnp.where(found.is_cut, Status.MAX_ITERATIONS, Status.PRECISION_LIMIT)
+    if not problem.mdp.is_linear:
+        failure = jnp.where(robust.are_unequal(found), Status.UNEQUAL_GAINS, failure)
     solution = Solution(
         value=found.value[1] * problem.tick,
         policy=found.policy,
@@ -224,19 +234,20 @@ _differentiable = jax.custom_jvp(_solve)
 def _derivative(primals: tuple[_Problem], tangents: tuple[_Problem]) -> tuple[Solution, Solution]:
     solution = _differentiable(*primals)
     still = jax.tree.map(jax.custom_derivatives.zero_from_primal, solution)
-    gain, gains, bias = _tangents(solution.policy, solution.converged, *primals, *tangents)
+    gain, gains, bias = _tangents(solution, *primals, *tangents)
     return solution, dataclasses.replace(still, gain=gain, gains=gains, value=bias)
 
 
 @jax.jit
-def _tangents(policy: Array, converged: Array, problem: _Problem, moved: _Problem) -> list[Array]:
+def _tangents(solution: Solution, problem: _Problem, moved: _Problem) -> list[Array]:
     """The derivative of the returned policy's evaluation, or NaN if the run did not converge."""
+    policy, bias, converged = solution.policy, solution.value, solution.converged
 
     def evaluated(problem: _Problem) -> tuple[Array, Array, Array]:
-        chain = follow(problem.subject, policy)
+        chain = follow(problem.subject.at(bias, jnp.ones((), bias.dtype)), policy)
         run = _long_run(chain, chain.rewards[0], converged, True)
-        gains, bias = (jnp.where(chain.terminal, 0, x) for x in (run.gains, run.bias))
-        return _mean(problem.mdp.start, gains), gains, bias * problem.tick
+        gains, excess = (jnp.where(chain.terminal, 0, x) for x in (run.gains, run.bias))
+        return _mean(problem.mdp.start, gains), gains, excess * problem.tick
 
     slopes = jax.jvp(evaluated, (problem,), (moved,))[1]
     anything = sum(x.sum() for x in jax.tree.leaves(moved) if x.dtype == problem.mdp.dtype)

@@ -17,10 +17,11 @@ from jaxdp.core import stages
 from jaxdp.core.checks import Checks, Input, check_memory, is_traced, on_device
 from jaxdp.core.discount import Discount
 from jaxdp.core.lanes import when
-from jaxdp.core.reductions import is_single, near_best, norm, peak, roundoff, top
+from jaxdp.core.reductions import is_single, near_best, norm, peak, top
 from jaxdp.core.solution import Solution, Status, fail
 from jaxdp.episodes import graph
 from jaxdp.models.rewarded import rewarded
+from jaxdp.models.robust import refuse
 from jaxdp.solvers.arguments import check_rule, check_values, report
 from jaxdp.solvers.periods import Models, Periods
 
@@ -76,6 +77,8 @@ def run(
     checks, periods = Checks(), Periods.of(models, horizon).for_solvers()
     if policy is not None:
         periods = periods.following(checks, policy)
+        if temperature is not None and not periods.is_linear:
+            refuse("Evaluation with a temperature")
     horizon, dtype = periods.horizon, periods.dtype
     size = periods.num_states * (1 + (1 if temperature is None else periods.num_actions))
     check_memory(f"a horizon of {horizon:,}", _COPIES * horizon * size * dtype.itemsize)
@@ -84,7 +87,7 @@ def run(
     is_forbidden = None
     if final is not None:
         final = check_values(checks, "final_value", final, periods)
-        if is_traced(final) or (final == -np.inf).any():
+        if periods.is_linear and (is_traced(final) or (final == -np.inf).any()):
             is_forbidden = final == -np.inf
     problem = _Problem(periods, discount, rule, checks.valid)
     solution, values, valid, is_unproven = _plan(problem, final, is_forbidden)
@@ -248,15 +251,15 @@ def _judge(
 
 def _gaps(bellman: Bellman, value: Array, later: Array) -> Array:
     """Bounds on `q(later) - value`, each by the way of summing it that rounds less."""
-    mdp, unit, step = bellman.mdp, roundoff(value), (later - value)[None]
-    by_steps = step + bellman.advantages(later)
-    by_means = bellman.q(later) - value[None]
+    mdp, by_steps = bellman.mdp, statewise.gaps_by_steps(bellman, value, later)
+    if not mdp.is_linear:
+        return by_steps
+    gap = bellman.q(later) - value[None]
     size = jnp.where(mdp.available, abs(mdp.rewards), 0) + mdp.expect(abs(later)) + abs(value)[None]
-    means_rounding = mdp.relative_error * size + bellman.rounding(jnp.zeros_like(value))
-    steps_rounding = bellman.rounding(later) + 4 * unit * abs(step)
-    rounding = jnp.minimum(steps_rounding, means_rounding)
-    gap = jnp.where(steps_rounding <= means_rounding, by_steps, by_means)
-    return jnp.stack([gap - rounding, gap + rounding])
+    rounding = mdp.relative_error * size + bellman.rounding(jnp.zeros_like(value))
+    return jnp.stack(
+        [jnp.maximum(by_steps[0], gap - rounding), jnp.minimum(by_steps[1], gap + rounding)]
+    )
 
 
 @jax.jit
@@ -272,7 +275,9 @@ def _certify(problem: _Problem, values: _Value, policies: Array) -> _Verdict:
         gaps = _gaps(bellman, value.finite, next_value.finite)
         if value.is_lost is not None:
             gaps = jnp.where(next_value.barred(bellman)[None], -jnp.inf, gaps)
-        errors = statewise.backed_up(bellman, value.finite, policy.T, gaps, later)
+        errors = statewise.backed_up(
+            bellman, value.finite, policy.T, gaps, next_value.finite, later
+        )
         errors = statewise.Errors(*(value.filled(x, 0) for x in errors))
         holds = jnp.less_equal(*errors.beside(tolerance, largest)).all()
         return errors, (holds, peak(errors.bound))

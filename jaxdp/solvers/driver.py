@@ -148,6 +148,9 @@ def run(
     if is_soft:
         text = "a temperature needs gamma below 1, except in backward_induction"
         checks.require(discount.complement > 0, lambda: text)
+    if not mdp.is_linear:
+        refusal = "robust and interval models need gamma below 1, except in backward_induction"
+        checks.require(discount.complement > 0, lambda: refusal)
     limits = arguments.check_stop(checks, options.get("tol"), options.get("max_iterations"), dtype)
     start = Start(arguments.check_init(checks, options.get("init"), mdp), init_policy)
     rows = check_count("history", options.get("history") or 0, least=0)
@@ -156,7 +159,7 @@ def run(
     if rows:
         check_memory(f"a history of {rows:,} iterations", 2 * rows * row_size * dtype.itemsize)
 
-    episodic = not is_soft and bool(is_near_one(highest))
+    episodic = not is_soft and mdp.is_linear and bool(is_near_one(highest))
     near_one = is_near_one(discount) if episodic and is_traced(discount) else None
     long = episodic or bool(highest.complement * SHORT_HORIZON < 1)
     plan = Plan(episodic, long, episodic and mdp.may_gain(), rows, _like(policy_shape, dtype, rows))

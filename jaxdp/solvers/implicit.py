@@ -54,15 +54,16 @@ def _tangents(
         now = jax.tree.unflatten(structure, [changed.get(i, x) for i, x in enumerate(leaves)])
         return Bellman(now.subject, now.discount, now.rule, solution.converged)
 
-    # A soft policy is optimal, so its own movement has no first-order effect on the value.
+    # A soft policy is optimal, and so is nature's ranking of the outcomes, so their own movements
+    # have no first-order effect on the value.
     value, policy = jnp.where(jnp.isfinite(solution.value), solution.value, 0), solution.policy.T
-    system = equation(point).system(policy)
+    system = equation(point).at(value).system(policy)
     fixed = problem.mdp.terminal | jnp.isinf(solution.value)
     if ends:
         fixed |= resting(system, solution.converged)
 
     def residual(changed: dict[int, Array]) -> Array:
-        return jnp.where(fixed, 0, equation(changed).system(policy).residual(value))
+        return jnp.where(fixed, 0, equation(changed).at(value).system(policy).residual(value))
 
     push = jax.jvp(residual, (point,), (moved,))[1]
     slope = solve_linear(system.stopped(fixed), push, solution.converged)

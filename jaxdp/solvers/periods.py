@@ -29,6 +29,7 @@ class Periods:
     num_states: int = dataclasses.field(metadata=STATIC)
     num_actions: int = dataclasses.field(metadata=STATIC)
     dtype: np.dtype = dataclasses.field(metadata=STATIC)
+    is_linear: bool = dataclasses.field(metadata=STATIC)
 
     @classmethod
     def of(cls, models: Models, horizon: int, name: str = "horizon") -> "Periods":
@@ -38,7 +39,7 @@ class Periods:
 
         def noted(mdp: Any) -> MDP:
             check_model(mdp)
-            sizes.extend((mdp.num_states, mdp.num_actions, mdp.dtype))
+            sizes.extend((mdp.num_states, mdp.num_actions, mdp.dtype, mdp.is_linear))
             return mdp
 
         if not callable(models):

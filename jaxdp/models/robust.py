@@ -1,0 +1,280 @@
+"""Models whose transitions are known only to lie in a set: another rule over next states.
+
+Nature picks each row from its own set, after seeing the values, so the mean becomes
+
+    q(s, a) = min over p in P(s, a) of sum_k p_k (r_k + gamma v(s_k)),
+
+or the maximum if the model is optimistic (Iyengar, 2005; Nilim and El Ghaoui, 2005). That is still
+monotone, and moved by a constant as the value is, which is all that the error bounds need. For
+both kinds of set, the best p comes from sharing out a budget of mass in the order of the outcomes.
+"""
+
+import abc
+import dataclasses
+import itertools
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdp.core.reductions import UNROLL, first, pick, roundoff, top, total
+from jaxdp.models.base import MDP, STATIC, Table, model
+from jaxdp.models.chain import Chain
+from jaxdp.models.sparse import SparseMDP, gather
+
+PAIRWISE = 512
+"""Up to this many outcomes, comparing all pairs in vector instructions is faster than sorting
+each row."""
+
+
+def refuse(what: str = "This function") -> NoReturn:
+    """Say that something needs fixed transitions."""
+    raise ValueError(
+        f"{what} does not support robust and interval models, whose transitions depend on the "
+        "value. jaxdp.worst_case(mdp, value, gamma) gives an ordinary model"
+    )
+
+
+def _rounded(product: Array) -> Array:
+    """A product without its last bit, which no compiler can merge with the sum that follows.
+
+    XLA may compute a key again for each use, with a fused multiply-add in only some of them. Two
+    outcomes that nearly tie would then be ranked both ways, and their row would not sum to 1.
+    """
+    kind = jnp.finfo(product.dtype)
+    return lax.reduce_precision(product, kind.nexp, kind.nmant - 1)
+
+
+def _ahead(keys: Array, widths: Array) -> Array:
+    """`[K, A, S]`, the total width of the outcomes with lower keys. Ties go by place."""
+    if len(keys) <= UNROLL:
+        ahead = [jnp.zeros_like(x) for x in widths]
+        for j, k in itertools.combinations(range(len(keys)), 2):
+            is_before = keys[j] <= keys[k]
+            ahead[k] += jnp.where(is_before, widths[j], 0)
+            ahead[j] += jnp.where(is_before, 0, widths[k])
+        return jnp.stack(ahead)
+    if len(keys) <= PAIRWISE and keys.shape == widths.shape:
+        places = lax.broadcasted_iota(jnp.int32, keys.shape, 0)
+
+        def add(j: int | Array, ahead: Array) -> Array:
+            is_before = jnp.where(j < places, keys[j][None] <= keys, keys[j][None] < keys)
+            return ahead + jnp.where(is_before, widths[j][None], 0)
+
+        return lax.fori_loop(0, len(keys), add, jnp.zeros_like(widths), unroll=UNROLL)
+    order = jnp.argsort(keys, axis=0)
+    sums = jnp.cumsum(jnp.take_along_axis(widths, order[:-1], 0), 0)
+    return jnp.take_along_axis(jnp.pad(sums, ((1, 0), (0, 0), (0, 0))), jnp.argsort(order, 0), 0)
+
+
+def _filled(keys: Array, widths: Array, budget: Array) -> Array:
+    """A budget `[A, S]` shared out from the lowest key up, to each at most its width."""
+    left = budget[None] - _ahead(lax.stop_gradient(keys), widths)
+    # With a budget of 0, this has the derivative of one that is about to grow.
+    return jnp.where(left < 0, 0, jnp.where(left < widths, left, widths))
+
+
+@model
+class RobustMDP(Table):
+    """Lists of K outcomes. `rewards` are those at a value of 0. `done` is 1 if a row may end."""
+
+    successors: Array
+    """`[K, A, S]`, or `[K, 1, 1]` if all rows have the same. The end of an episode is state S."""
+    payoffs: Array | None
+    """`[K, A, S]`, if rewards may differ within a row."""
+    other_rewards: Array
+    """The expected rewards if nature took the other side."""
+    most_possible: Array
+    """The most outcomes that can happen in one row."""
+    optimistic: bool = dataclasses.field(metadata=STATIC)
+
+    is_linear = False
+
+    @property
+    @abc.abstractmethod
+    def possible(self) -> Array:
+        """`[K, A, S]`, the outcomes that nature can give some mass."""
+
+    @abc.abstractmethod
+    def lowest(self, keys: Array) -> Array:
+        """The probabilities `[K, A, S]` under which the mean of the keys is lowest."""
+
+    def lowest_mean(self, keys: Array) -> Array:
+        """That mean, `[A, S]`."""
+        return total(self.lowest(keys) * keys)
+
+    def targets(self, keys: Array) -> Array:
+        """The successors, if nature seeks the state with the lowest of these keys `[S]`."""
+        return self.successors
+
+    @property
+    def row_length(self) -> int:
+        return self.successors.shape[-3]
+
+    @property
+    def relative_error(self) -> Array:
+        # The budget and the sum ahead of an outcome are off by n + 2 roundings together, which
+        # misplaces at most four times that mass. The mean adds 2 n + 8, and the ranking 12.
+        return ((6 * self.most_possible + 28) * roundoff(self.start)).astype(self.dtype)
+
+    def _there(self, value: Array) -> tuple[Array, Array]:
+        """The successors, and their values."""
+        successors = self.targets(self._sign * value)
+        there = gather(value if self.done is None else jnp.pad(value, (0, 1)), successors)
+        return successors, there
+
+    def _keys(self, worth: Array) -> Array:
+        """What nature minimises. The barrier keeps XLA from gathering again for each comparison."""
+        return lax.optimization_barrier(self._sign * worth)
+
+    @property
+    def _sign(self) -> int:
+        return -1 if self.optimistic else 1
+
+    def q(self, value: Array, gamma: Array) -> Array:
+        sign = self._sign
+        there = self._there(value)[1]
+        if self.payoffs is None:
+            return self.rewards + gamma * sign * self.lowest_mean(self._keys(there))
+        worth = self.payoffs + _rounded(gamma * there)
+        return jnp.where(self.available, sign * self.lowest_mean(self._keys(worth)), -jnp.inf)
+
+    def at(self, value: Array, gamma: Array) -> MDP:
+        (successors, keys), rewards = self._there(value), self.rewards
+        if self.payoffs is not None:  # Differences keep the digits that tell the outcomes apart.
+            keys = self.payoffs + _rounded(gamma * (keys - value[None, None]))
+        chances = self.lowest(self._keys(keys))
+        if self.payoffs is not None:
+            rewards = jnp.where(self.available, total(chances * self.payoffs), -jnp.inf)
+        is_done = jnp.broadcast_to(successors == self.num_states, chances.shape)
+        ended = None if self.done is None else jnp.where(is_done, chances, 0)
+        return SparseMDP(
+            start=self.start,
+            terminal=self.terminal,
+            rewards=rewards,
+            # The rounding of the payoffs' mean is part of `choice_error`, row by row.
+            reward_error=self.reward_error * (self.payoffs is None),
+            valid=self.valid,
+            done=None if ended is None else total(ended),
+            successors=jnp.where(is_done, 0, successors),
+            probabilities=jnp.where(is_done, 0, chances),
+            payoffs=self.payoffs,
+            done_probabilities=None if self.payoffs is None else ended,
+        )
+
+    def choice_error(self, value: Array, gamma: Array) -> Array:
+        sizes = gamma * abs(self._there(value)[1] - value[None, None])
+        sizes = sizes if self.payoffs is None else sizes + abs(self.payoffs)
+        return self.relative_error * top(jnp.where(self.possible, sizes, 0))
+
+    def reward_bounds(self) -> tuple[Array, Array]:
+        """`[A, S]`, the least and the most that nature can make each expected reward."""
+        return (self.rewards, self.other_rewards)[:: self._sign]  # type: ignore[return-value]
+
+    def reward_range(self) -> tuple[Array, Array]:
+        least, most = self.reward_bounds()
+        return -top(jnp.where(self.available, -least, -jnp.inf)), top(most)
+
+    def restrict(self, action: Array) -> MDP:
+        if action.ndim == 2:
+            return RobustChain(self, action)
+
+        def taken(table: Any) -> Any:
+            if table is None or jnp.ndim(table) < 2 or table.shape[-2] == 1:
+                return table
+            return pick(jnp.moveaxis(table, -2, 0), action[(None,) * (table.ndim - 2)])[
+                ..., None, :
+            ]
+
+        return jax.tree.map(taken, self)
+
+    def expect(self, value: Array) -> Array:
+        refuse()
+
+    def drift_at(self, state: Array, value: Array) -> Array:
+        refuse("Gauss-Seidel")
+
+    def outcomes_of(self, state: Array) -> NoReturn:
+        refuse("Sampling")
+
+    def stored(self) -> MDP:
+        refuse("Saving")
+
+
+@model
+class BallMDP(RobustMDP):
+    """See `robust_mdp`. Mass moves from the outcomes that nature likes least to its favourite."""
+
+    probabilities: Array
+    movable: Array
+    """`[A, S]`, half the radius: moving mass changes two entries."""
+    opens: bool = dataclasses.field(metadata=STATIC)
+    """Whether the last outcome is a spare one, which leads to any state that nature likes."""
+
+    def _is_spare(self) -> Array:
+        places = lax.broadcasted_iota(jnp.int32, (self.row_length, 1, 1), 0)
+        return self.opens & (places == self.row_length - 1)
+
+    @property
+    def possible(self) -> Array:
+        return (self.probabilities > 0) | self._is_spare()
+
+    def targets(self, keys: Array) -> Array:
+        if not self.opens:
+            return self.successors
+        return jnp.where(self._is_spare(), lax.argmin(keys, 0, jnp.int32), self.successors)
+
+    def _kept(self, keys: Array) -> Array:
+        return self.probabilities - _filled(-keys, self.probabilities, self.movable)
+
+    def lowest(self, keys: Array) -> Array:
+        liking = jnp.where(self.possible, -lax.stop_gradient(keys), -jnp.inf)
+        favourite = first(liking == top(liking)[None])
+        is_favourite = lax.broadcasted_iota(jnp.int32, liking.shape, 0) == favourite[None]
+        return self._kept(keys) + jnp.where(is_favourite, self.movable[None], 0)
+
+    def lowest_mean(self, keys: Array) -> Array:
+        least = -top(jnp.where(self.possible, -keys, -jnp.inf))
+        return total(self._kept(keys) * keys) + self.movable * jnp.where(least < jnp.inf, least, 0)
+
+
+@model
+class IntervalMDP(RobustMDP):
+    """See `interval_mdp`. What the lower bounds leave of 1 goes to nature's favourites first."""
+
+    lower: Array
+    widths: Array
+    budget: Array
+
+    @property
+    def possible(self) -> Array:
+        return self.lower + self.widths > 0
+
+    def lowest(self, keys: Array) -> Array:
+        return self.lower + _filled(keys, self.widths, self.budget)
+
+
+@model
+class RobustChain(Chain):
+    """A robust model under a random policy. Nature answers each action by itself."""
+
+    mdp: RobustMDP
+
+    is_linear = False
+
+    def _mean(self, table: Array) -> Array:
+        return self._mix(jnp.where(self.mdp.available, table, 0))
+
+    def q(self, value: Array, gamma: Array) -> Array:
+        return self._mean(self.mdp.q(value, gamma))
+
+    def at(self, value: Array, gamma: Array) -> MDP:
+        return Chain(self.mdp.at(value, gamma), self.policy)
+
+    def choice_error(self, value: Array, gamma: Array) -> Array:
+        return self._mix(self.mdp.choice_error(value, gamma))
+
+    def reward_range(self) -> tuple[Array, Array]:
+        least, most = self.mdp.reward_bounds()
+        return self._mean(least)[0], self._mean(most)[0]

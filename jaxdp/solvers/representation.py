@@ -1,0 +1,118 @@
+"""Many rewards under one policy: one linear system, with many right-hand sides."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxdp.certificate.stop import ACCURACY
+from jaxdp.core.checks import Input, as_array, check_memory, check_shape, is_traced
+from jaxdp.core.discount import Discount
+from jaxdp.core.lanes import when
+from jaxdp.core.reductions import norm, roundoff
+from jaxdp.linear import System
+from jaxdp.models.base import MDP
+from jaxdp.models.chain import follow
+from jaxdp.models.dense import DenseMDP
+from jaxdp.models.robust import refuse
+from jaxdp.solvers import implicit
+from jaxdp.solvers.arguments import check_model, check_policy, warn
+
+_SWEEPS_A_SOLVE, _DENSE_SPEED = 1000, 50
+"""An iterative solve takes about this many sweeps, and LAPACK does this many multiply-adds in the
+time that a sweep does one."""
+_FACTORING_ROUNDINGS = 16
+"""The factors of `I - gamma P` lose about this many roundings for each step of an episode."""
+_MATRICES = 3
+
+
+def successor_representation(
+    mdp: MDP, policy: Input, gamma: Input, *, features: Input = None
+) -> Array:
+    """The expected discounted sum of each feature under a policy: `(I - gamma P)^-1 features`.
+
+    Column f is the policy's value if each state paid `features[:, f]`, so this evaluates many
+    rewards at once. A terminal state counts once, on arrival: give it features of 0 to match
+    `evaluate_policy`. The result is NaN with bad traced input, or if at gamma 1 the policy may
+    never end.
+
+    Args:
+        mdp: the model.
+        policy: in any form that `evaluate_policy` takes.
+        gamma: the discount, in [0, 1].
+        features: `[S, F]`. By default the identity, so that entry `[s, t]` counts the visits to t.
+
+    >>> swap = jaxdp.dense_mdp([[[0.0, 1.0]], [[1.0, 0.0]]], [0.0, 0.0])
+    >>> (3 * jaxdp.successor_representation(swap, [0, 0], 0.5)).round(6).tolist()
+    [[4.0, 2.0], [2.0, 4.0]]
+    """
+    checks, size = check_model(mdp), mdp.num_states
+    if not mdp.is_linear:
+        refuse("successor_representation")
+    policy = check_policy(checks, "policy", policy, mdp)
+    discount, width = Discount.of(checks, gamma, mdp.dtype), size
+    if features is not None:
+        features = as_array("features", features, mdp.dtype)
+        check_shape("features", features, {"[S, F]": (size, None)})
+        checks.require(
+            abs(features) < np.inf,
+            lambda s, f: f"features must be finite, found {features[s, f]} at [{s}, {f}]",
+        )
+        width = features.shape[1]
+    work = mdp.work // (mdp.num_actions if policy.ndim == 1 else 1)
+    factors = size**3 < _DENSE_SPEED * _SWEEPS_A_SOLVE * work * width
+    numbers = _MATRICES * size * (width + factors * size)
+    check_memory(f"a representation of {size:,} states by {width:,}", numbers * mdp.dtype.itemsize)
+
+    inputs = mdp.for_solvers(), policy, discount, features, checks.valid
+    if not factors:
+        found = _by_column(*inputs)
+    else:
+        found, is_poor = _factored(*inputs)
+        flag = is_poor if is_traced(is_poor) else bool(is_poor)
+        found = when(flag, functools.partial(_by_column, *inputs), found)
+    if not is_traced(found) and np.isnan(found).any():
+        warn(
+            "The successor representation is NaN, as its linear solve failed: episodes never end, "
+            "or take too long. Use a smaller gamma."
+        )
+    return found
+
+
+def _matrix(mdp: MDP, policy: Array) -> Array:
+    """The policy's transitions, `[S, S]`."""
+    states = jnp.arange(mdp.num_states, dtype=jnp.int32)
+    if isinstance(mdp, DenseMDP):
+        if policy.ndim == 1:
+            return mdp.transitions[states, policy]
+        return (policy.T[..., None] * mdp.transitions).sum(1)
+    successors, chances = jax.vmap(follow(mdp, policy).successors_of)(states)
+    return (
+        jnp.zeros((len(states),) * 2, mdp.dtype).at[states[:, None, None], successors].add(chances)
+    )
+
+
+@jax.jit
+def _factored(
+    mdp: MDP, policy: Array, discount: Discount, features: Array | None, valid: Array
+) -> tuple[Array, Array]:
+    """The answer by one LU factoring, and whether episodes are too long for that to be accurate."""
+    identity, valid = jnp.eye(mdp.num_states, dtype=mdp.dtype), valid & mdp.valid
+    matrix = identity - discount.gamma * _matrix(mdp, policy)
+    sides = identity if features is None else features
+    found = jnp.linalg.solve(matrix, jnp.pad(sides, ((0, 0), (0, 1)), constant_values=1))
+    error = _FACTORING_ROUNDINGS * roundoff(found) * norm(lax.stop_gradient(found[:, -1]))
+    return jnp.where(valid, found[:, :-1], jnp.nan), valid & (error > ACCURACY[mdp.dtype.name])
+
+
+@jax.jit
+def _by_column(
+    mdp: MDP, policy: Array, discount: Discount, features: Array | None, valid: Array
+) -> Array:
+    chain, valid = follow(mdp, policy), valid & mdp.valid
+    system = System(chain, discount, chain.rewards[0])
+    sides = jnp.eye(mdp.num_states, dtype=mdp.dtype) if features is None else features
+    found = jax.vmap(lambda side: implicit.solve_linear(system, side, valid), 1, 1)(sides)
+    return jnp.where(valid & jnp.isfinite(found).all(), found, jnp.nan)
