@@ -9,14 +9,14 @@ from jax import Array
 from jaxdp import linear
 from jaxdp.bellman.rules import Maximum, Rule
 from jaxdp.core.discount import Discount
-from jaxdp.core.reductions import anywhere, norm, peaks, roundoff, top, total
 from jaxdp.core.lanes import repeat
+from jaxdp.core.reductions import anywhere, norm, peaks, roundoff, top, total
 from jaxdp.linear import System
 from jaxdp.models.base import MDP, model
 from jaxdp.models.chain import follow
 
 TIE_ROUNDINGS = 16
-"""Action values this many roundings apart are tied: a backup and its inputs round about as often."""
+"""Action values this many roundings apart are tied: a backup and its inputs round as often."""
 MOST_ANSWERS = 100
 """Nature's policy iteration takes a handful of steps. If it is cut short, the bound says so."""
 

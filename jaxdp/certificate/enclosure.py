@@ -29,7 +29,9 @@ def _slack(bellman: Bellman, value: Array, policy: Array) -> Array:
 def forecast(bellman: Bellman, value: Array, policy: Array) -> Array:
     """`[S]`, the slack summed over the policy's episodes, which is about what `enclose` finds."""
     unit = roundoff(value)
-    system = bellman.at(value).system(policy)._replace(rewards=_slack(bellman, value, policy) / unit)
+    system = (
+        bellman.at(value).system(policy)._replace(rewards=_slack(bellman, value, policy) / unit)
+    )
     guess = unit * linear.solve(system, active=bellman.active).x
     return jnp.where(jnp.isfinite(guess), guess, 0).clip(min=0)
 

@@ -19,9 +19,7 @@ from jaxdp.bellman.equation import Bellman
 from jaxdp.certificate.bounds import rounded_up
 from jaxdp.certificate.stop import Tolerance
 from jaxdp.core.lanes import repeat
-from jaxdp.core.reductions import norm, peaks, top
-
-from jaxdp.core.reductions import norm, roundoff, top
+from jaxdp.core.reductions import norm, peaks, roundoff, top
 
 SHORT_HORIZON = 1000
 """Up to this horizon, backups alone bring a bound down. Beyond it they start from `enclose`."""
@@ -82,9 +80,10 @@ def backed_up(
 
 
 def _verdict(off: Array, allowed: Array, gain: Array) -> tuple[Array, Array]:
-    """Whether all states are within their tolerance, and whether any would get there at this pace."""
+    """Whether all states are within tolerance, and whether any would get there at this pace."""
     excess, pace = peaks(off - allowed, jnp.where(gain * MOST_BACKUPS > off + allowed, gain, 0))
     return excess <= 0, pace > 0
+
 
 def _at_both_ends(
     bellman: Bellman, value: Array, next_value: Array, later: Errors

@@ -1,6 +1,6 @@
 """Many rewards under one policy: one linear system, with many right-hand sides."""
 
-import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxdp.certificate.stop import ACCURACY
 from jaxdp.core.checks import Input, as_array, check_memory, check_shape, is_traced
 from jaxdp.core.discount import Discount
-from jaxdp.core.lanes import when
+from jaxdp.core.lanes import any_lane
 from jaxdp.core.reductions import norm, roundoff
 from jaxdp.linear import System
 from jaxdp.models.base import MDP
@@ -71,8 +71,10 @@ def successor_representation(
         found = _by_column(*inputs)
     else:
         found, is_poor = _factored(*inputs)
-        flag = is_poor if is_traced(is_poor) else bool(is_poor)
-        found = when(flag, functools.partial(_by_column, *inputs), found)
+        if is_traced(is_poor):
+            found = _or_by_column(is_poor, found, *inputs)
+        elif is_poor:
+            found = _by_column(*inputs)
     if not is_traced(found) and np.isnan(found).any():
         warn(
             "The successor representation is NaN, as its linear solve failed: episodes never end, "
@@ -116,3 +118,10 @@ def _by_column(
     sides = jnp.eye(mdp.num_states, dtype=mdp.dtype) if features is None else features
     found = jax.vmap(lambda side: implicit.solve_linear(system, side, valid), 1, 1)(sides)
     return jnp.where(valid & jnp.isfinite(found).all(), found, jnp.nan)
+
+
+@jax.jit
+def _or_by_column(flag: Array, found: Array, *inputs: Any) -> Array:
+    return lax.cond(
+        any_lane(flag), lambda: jnp.where(flag, _by_column(*inputs), found), lambda: found
+    )

@@ -1,0 +1,293 @@
+"""The best policy within one budget (Altman, 1999).
+
+Each policy is a point (cost, reward), and random policies fill the convex hull of those points. The
+answer lies on the hull's upper edge, between a policy that is over the budget and one that is not.
+The slope between two such policies is a price for the cost. Solving for `reward - price * cost`
+finds the point that is farthest above their chord, which replaces one of them, until there is none.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxdp.algorithms.base import Start
+from jaxdp.algorithms.loop import Run, iterate
+from jaxdp.algorithms.policy_iteration import PolicyIteration
+from jaxdp.bellman.equation import Bellman
+from jaxdp.bellman.rules import Maximum
+from jaxdp.builders.arguments import by_row, choices
+from jaxdp.certificate import statewise
+from jaxdp.certificate.bounds import Bounds, rounded_up
+from jaxdp.certificate.stop import Never, Tolerance
+from jaxdp.core.checks import Input, as_array, check_shape, is_traced, namespace
+from jaxdp.core.discount import Discount
+from jaxdp.core.lanes import repeat, select
+from jaxdp.core.reductions import norm, one_hot, peak, pick, roundoff
+from jaxdp.core.solution import Status, unused
+from jaxdp.models.base import MDP
+from jaxdp.models.rewarded import rewarded
+from jaxdp.models.robust import refuse
+from jaxdp.solvers import implicit
+from jaxdp.solvers.arguments import check_model, warn
+
+_TOTAL_ROUNDINGS = 64
+"""Totals that are this many roundings apart are taken to be equal."""
+_MOST_PRICES = 128
+"""Each price about halves the stretch of the hull that is left, so the search ends long before."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ConstrainedSolution:
+    """The answer of `solve_constrained`. If the budget cannot be met, the cheapest policy's.
+
+    Attributes:
+        policy: `[S, A]` probabilities.
+        value: `[S]`, that policy's value. Only its mean over the start is optimal.
+        cost: its expected discounted cost from the start.
+        multiplier: what one more unit of budget would add to the value: 0 if the budget does not
+            bind, and `inf` if it cannot be met.
+        status: a `Status` code.
+        converged: whether the status is `CONVERGED`.
+        error_bound: at least the error of `value`, and the distance of its mean from the optimum.
+        iterations: how many unconstrained problems were solved.
+    """
+
+    policy: Array
+    value: Array
+    cost: Array
+    multiplier: Array
+    status: Array
+    converged: Array
+    error_bound: Array
+    iterations: Array
+
+
+def solve_constrained(
+    mdp: MDP, gamma: Input, costs: Input, budget: Input, *, start: Input = None
+) -> ConstrainedSolution:
+    """The policy that earns most from the start, with an expected discounted cost within a budget.
+
+    The answer is exact, and in general random. If no policy is within the budget, the status is
+    `INFEASIBLE`.
+
+    Args:
+        mdp: the model.
+        gamma: the discount, in [0, 1).
+        costs: `[S]` or `[S, A]`. Those of terminal states and unavailable actions are ignored.
+        budget: the most that the expected discounted cost may be.
+        start: a distribution `[S]` or one state; by default the model's.
+
+    >>> lever = jaxdp.dense_mdp(np.ones((1, 2, 1)), [[0.0, 3.0]])
+    >>> best = jaxdp.solve_constrained(lever, 0.5, costs=[[0.0, 1.0]], budget=0.5)
+    >>> best.policy.tolist(), float(best.value[0]), float(best.multiplier)
+    ([[0.75, 0.25]], 1.5, 3.0)
+    """
+    checks, shape = check_model(mdp), (mdp.num_states, mdp.num_actions)
+    if not mdp.is_linear:
+        refuse("solve_constrained")
+    discount = Discount.of(checks, gamma, mdp.dtype)
+    checks.require(discount.complement > 0, lambda: "solve_constrained needs gamma below 1")
+    costs = as_array("costs", costs, mdp.dtype)
+    check_shape("costs", costs, {"[S]": shape[:1], "[S, A]": shape})
+    terminal, available = choices(mdp)
+    is_used = available.T & ~terminal[:, None]
+    costs = namespace(costs, is_used).where(is_used, by_row(costs, shape), 0)
+    checks.require(
+        abs(costs) < np.inf,
+        lambda s, a: f"costs must be finite, found {costs[s, a]} at state {s}, action {a}",
+    )
+    budget = checks.scalar("budget", budget, mdp.dtype, lambda b: b > -np.inf, "a number or inf")
+    start = mdp.start if start is None else checks.start(start, mdp.num_states, mdp.dtype)
+    found = _solve(_Problem(mdp.for_solvers(), discount, costs.T, budget, start, checks.valid))
+    if not is_traced(found.status) and (status := Status(int(found.status))) != Status.CONVERGED:
+        if status == Status.INVALID_INPUT:
+            raise ValueError("mdp was built from invalid traced input; build it outside jit")
+        remedy = (
+            status.remedy(mdp.dtype).replace(", a larger tol", "").replace("a larger tol, ", "")
+        )
+        warn(f"{status.name}. {remedy}")
+    return found
+
+
+class _Point(NamedTuple):
+    """A policy of actions, its visits to each state, and what those add up to."""
+
+    policy: Array
+    visits: Array
+    totals: Array
+    """`[2]`, the reward and the cost."""
+    sizes: Array
+    """The same, summed without their signs."""
+
+
+class _Problem(NamedTuple):
+    mdp: MDP
+    discount: Discount
+    costs: Array
+    budget: Array
+    start: Array
+    valid: Array
+
+    @property
+    def tables(self) -> Array:
+        """`[2, A, S]`, the rewards and the costs."""
+        return jnp.stack([jnp.where(self.mdp.available, self.mdp.rewards, 0), self.costs])
+
+    def weighted(self, weights: Array, active: Array) -> Bellman:
+        """The equation whose rewards are this mix of the rewards and the costs."""
+        terms = weights[:, None, None] * self.tables
+        cancelled = lax.stop_gradient(norm(abs(terms).min(0)))
+        error = abs(weights[0]) * self.mdp.reward_error + 2 * roundoff(terms) * cancelled
+        rewards = jnp.where(self.mdp.available, terms.sum(0), -jnp.inf)
+        return Bellman(rewarded(self.mdp, rewards, error, active), self.discount, Maximum(), active)
+
+    def point(self, policy: Array, active: Array) -> _Point:
+        system = Bellman(self.mdp, self.discount, Maximum(), active).system(policy)
+        visits = implicit.solve_linear(system, self.start, active, transpose=True)
+        visits -= lax.stop_gradient(jnp.minimum(visits, 0))
+        terms = jax.vmap(pick, (0, None))(self.tables, policy) * visits[None]
+        return _Point(policy, visits, terms.sum(1), abs(terms).sum(1))
+
+    def affords(self, point: _Point) -> Array:
+        slack = _TOTAL_ROUNDINGS * roundoff(point.sizes) * point.sizes[1]
+        return point.totals[1] <= self.budget + slack
+
+
+class _Search(NamedTuple):
+    cheap: _Point
+    dear: _Point
+    weights: Array
+    value: Array
+    policy: Array
+    """The last problem that was solved, and its answer."""
+    solves: Array
+    goes_on: Array
+
+
+def _price(cheap: Array, dear: Array) -> Array:
+    reward, cost = dear - cheap
+    return jnp.where((cost > 0) & (reward > 0), reward / jnp.where(cost > 0, cost, 1), 0)
+
+
+def _search(problem: _Problem, active: Array) -> _Search:
+    """The first problem ignores the cost, and the second the reward. The rest have a price."""
+
+    def advance(n: Array, old: _Search) -> _Search:
+        price = jnp.where(n == 1, 1, _price(old.cheap.totals, old.dear.totals))
+        weights = jnp.stack([(n != 1).astype(price.dtype), -price])
+        bellman, stop = problem.weighted(weights, old.goes_on), Never()
+        begin = Start(None, jnp.where(n < 2, bellman.greedy(bellman.q(None)), old.policy))
+        run, policy = iterate(
+            PolicyIteration(), bellman, stop, begin, Run.first(bellman, old.value, stop)
+        )
+        new = problem.point(policy, old.goes_on)
+        noise = _TOTAL_ROUNDINGS * roundoff(price) * (abs(weights) * new.sizes).sum()
+        is_above = (n < 2) | ((weights * (new.totals - old.dear.totals)).sum() > noise)
+        is_cheap = problem.affords(new)
+        cheap = select((n < 2) | (is_above & is_cheap), new, old.cheap)
+        dear = select((n == 0) | ((n > 1) & is_above & ~is_cheap), new, old.dear)
+        goes_on = jnp.select([n == 0, n == 1], [~is_cheap, is_cheap], is_above)
+        found = _Search(cheap, dear, weights, run.value, policy, n + 1, goes_on)
+        return select(old.goes_on, found, old)
+
+    zero, pair = jnp.zeros_like(problem.start), jnp.zeros(2, problem.start.dtype)
+    nowhere = _Point(zero.astype(jnp.int32), zero, pair, pair)
+    first = _Search(nowhere, nowhere, pair, zero, nowhere.policy, jnp.int32(0), active)
+    return repeat(lambda n, found: found.goes_on & (n < _MOST_PRICES), advance, first)
+
+
+def _mixed(problem: _Problem, found: _Search, active: Array) -> tuple[Array, Array]:
+    """The policy `[A, S]` that mixes the visits of the two to spend the budget, and the price."""
+    both = jax.vmap(problem.point, (0, None))(
+        jnp.stack([found.cheap.policy, found.dear.policy]), active
+    )
+    low, high = both.totals[:, 1]
+    binds = (found.solves > 2) & (high > low)
+    share = (jnp.where(binds, problem.budget, low) - low) / jnp.where(binds, high - low, 1)
+    share = jnp.where(share < 0, 0, share)
+    visits = jnp.stack([1 - share, share])[:, None] * both.visits
+    # The derivative of a quotient squares its divisor.
+    is_reached = visits.sum(0) > np.sqrt(jnp.finfo(visits.dtype).tiny)
+    chance = (visits[1] / jnp.where(is_reached, visits.sum(0), 1))[None]
+    cheap, dear, last = (
+        one_hot(x, problem.mdp.num_actions).astype(chance.dtype)
+        for x in (*both.policy, found.policy)
+    )
+    policy = jnp.where(is_reached[None], cheap + chance * (dear - cheap), last)
+    return policy, jnp.where(binds, _price(*both.totals), 0)
+
+
+def _errors(bellman: Bellman, value: Array, policy: Array) -> tuple[Array, Array]:
+    """`[S]`, how far a value is from its equation's answer, and whether that is near enough."""
+    change = abs(bellman.best(bellman.advantages(value)))
+    change += bellman.best(jnp.where(bellman.mdp.available, bellman.rounding(value), 0))
+    bound = jnp.full_like(value, rounded_up(peak(change) / bellman.discount.complement))
+    tolerance = Tolerance(None, Bounds.of(bellman).reward_size)
+    errors = statewise.Errors(bound, bound, jnp.zeros_like(value))
+    errors, holds = statewise.tighten(bellman, value, policy, errors, tolerance)
+    return errors.bound, holds
+
+
+def _verdict(
+    problem: _Problem, found: _Search, policy: Array, values: Array, active: Array
+) -> tuple[Array, Array]:
+    """The status and the bound. No policy within the budget beats `V(price) + price * budget`."""
+    start, budget, only = problem.start, problem.budget, jnp.zeros_like(found.policy)
+
+    def of_policy(weights: Array, value: Array) -> tuple[Array, Array]:
+        bellman = problem.weighted(weights, active)
+        return _errors(dataclasses.replace(bellman, mdp=bellman.system(policy).chain), value, only)
+
+    errors, are_near = jax.vmap(of_policy)(jnp.eye(2, dtype=start.dtype), values)
+    error, is_near = _errors(problem.weighted(found.weights, active), found.value, found.policy)
+    (reward, cost), (reward_error, cost_error) = (
+        (x * start[None]).sum(1) for x in (values, errors)
+    )
+    best, best_error, price = (start * found.value).sum(), (start * error).sum(), -found.weights[1]
+    worth = jnp.where(price > 0, price * budget, 0)
+    gap, excess = abs(best + worth - reward), jnp.maximum(cost - budget, 0)
+    sizes = jnp.maximum(found.cheap.sizes, found.dear.sizes)
+    allowed = [
+        Tolerance(None, norm(x)).allowed(size, norm(v))
+        for x, size, v in zip(problem.tables, sizes, values, strict=True)
+    ]
+    holds = (
+        are_near.all() & is_near & (gap <= allowed[0] + price * allowed[1]) & (excess <= allowed[1])
+    )
+    summing = (
+        len(start)
+        * roundoff(start)
+        * ((start * (abs(found.value) + abs(values[0]))).sum() + abs(worth))
+    )
+    bound = gap + best_error + reward_error + price * (excess + cost_error) + summing
+
+    was_cheapest = found.solves == 2  # Then `best` is minus the least cost.
+    is_infeasible = was_cheapest & (-best - best_error > budget)
+    status = jnp.where(holds & ~was_cheapest, Status.CONVERGED, Status.PRECISION_LIMIT)
+    status = jnp.where(is_infeasible, Status.INFEASIBLE, status)
+    bound = jnp.where(was_cheapest, jnp.inf, rounded_up(jnp.maximum(bound, peak(errors[0]))))
+    return jnp.where(active, status, Status.INVALID_INPUT).astype(jnp.int32), bound
+
+
+@jax.jit
+def _solve(problem: _Problem) -> ConstrainedSolution:
+    """The search finds two policies. What is computed from them has the optimum's derivative."""
+    frozen, active = lax.stop_gradient(problem), problem.valid & problem.mdp.valid
+    found = _search(frozen, active)
+    policy, price = _mixed(problem, found, active)
+    system = Bellman(problem.mdp, problem.discount, Maximum(), active).system(policy)
+    sides = (problem.tables * policy[None]).sum(1)
+    values = jax.vmap(lambda side: implicit.solve_linear(system, side, active))(sides)
+    values = jnp.where(problem.mdp.terminal[None], 0, values)
+    status, bound = _verdict(frozen, found, *lax.stop_gradient((policy, values)), active)
+    price = jnp.where(status == Status.INFEASIBLE, jnp.inf, price)
+    numbers: Any = policy.T, values[0], (problem.start * values[1]).sum(), price
+    numbers = select(active, numbers, jax.tree.map(unused, numbers))
+    bound = jnp.where(active, bound, jnp.inf)
+    fields: Any = *numbers, status, status == Status.CONVERGED, bound, found.solves
+    return ConstrainedSolution(*fields)
