@@ -6,7 +6,7 @@ from jax import Array
 from jaxdp.algorithms.base import Algorithm, Pace, Step
 from jaxdp.algorithms.policy_iteration import PolicyIteration
 from jaxdp.bellman.equation import Bellman
-from jaxdp.core.reductions import roundoff
+from jaxdp.core.reductions import norm, roundoff
 from jaxdp.models.base import model
 from jaxdp.models.ordered import pass_in_order
 
@@ -19,9 +19,11 @@ class InOrder(Algorithm):
     """Topological value iteration (Dai and Goldsmith, 2007). An acyclic part costs one pass."""
 
     def step(self, bellman: Bellman, value: Array, memory: None, pace: Pace) -> Step:
+        unit = jnp.minimum(norm(bellman.best(bellman.q(None))), 1)
+
         def back_up(bellman: Bellman, value: Array, _: None) -> tuple[Array, None]:
             new = bellman.best(bellman.q(value))
-            return jnp.where(abs(new - value) > roundoff(new) * abs(new), new, value), None
+            return jnp.where(abs(new - value) > roundoff(new) * (abs(new) + unit), new, value), None
 
         value, _ = pass_in_order(back_up, bellman, value, None, bellman.active, MOST_SWEEPS)
         return Step(value, bellman.backup(value) - value, 2, is_last=True)

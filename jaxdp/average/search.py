@@ -203,7 +203,7 @@ def sharpen(task: Task, found: Found) -> Found:
                 _only(old.policy, mdp.rewards),
                 left,
             ],
-            _only(old.policy, abs(mdp.rewards)),
+            _only(old.policy, mdp.gross_rewards),
         )
         active = task.active & ((n != _AGAIN) | is_stale)
         run, policy = _improved(mdp, rewards, old, active, _MOST_CORRECTIONS)

@@ -14,9 +14,11 @@ _FEWEST_COMPONENTS, _FEWEST_LEVELS = 16, 4
 _NARROWEST = 16
 _MOST_NARROW_LEVELS = 4096
 """A block costs as much as hundreds of entries. So many narrow levels are left to elimination."""
-_BLOCK_STATES = 32, 512
+_BLOCK_STATES = 32, 256
 """A block is about as large as the average level, within these limits."""
 _MOST_BLOCK_ENTRIES = 2**14
+_FEW_CLOSING = 1 / 8
+"""In a graph that mixes, such as a grid, a third or more of the edges close a cycle."""
 
 
 class Order(NamedTuple):
@@ -66,21 +68,47 @@ def find_order(
         return None
     is_cyclic = np.bincount(tail[inside], minlength=size) > 0
     group = 2 * level[component] + is_cyclic
-    layer = _layers(tail[inside], head[inside], np.unique(tail[~inside]), size, most_levels)
-    states = np.lexsort((layer, group))
+    edges = tail[inside], head[inside]
+    layer = _layers(*edges, component, most_levels)
+    nearness = _nearness(*edges, np.unique(tail[~inside]), size)
+    states = np.lexsort((np.where(layer < 0, nearness, layer), group))
     places = np.empty(size, np.int64)
     places[states] = np.arange(size)
 
-    width = _power_of_two(np.clip(size / (level.max() + 1), *_BLOCK_STATES))
+    width = _power_of_two(np.clip(size / (level.max() + layer.max() + 2), *_BLOCK_STATES))
     length = _power_of_two(max(min(width * len(state) / size, _MOST_BLOCK_ENTRIES), lengths.max()))
-    blocks = _blocks(group[states], np.r_[0, np.cumsum(lengths[states])], width, length)
+    blocks = _blocks(group[states], layer[states], np.r_[0, np.cumsum(lengths[states])], width, length)
     by_place = np.argsort(places[state], kind="stable")
     columns = source, action, places[state], places[successor]
     entries = (np.pad(column[by_place], (0, length)) for column in columns)
     return Order(*(x.astype(np.int32) for x in (states, places, *entries, blocks))), width, length
 
 
-def _layers(tail: np.ndarray, head: np.ndarray, exits: np.ndarray, size: int, most: int) -> Any:
+def _layers(tail: np.ndarray, head: np.ndarray, component: np.ndarray, most: int) -> np.ndarray:
+    """Levels inside the components, once the edges that close their cycles are cut.
+
+    A protocol that retries is acyclic but for a few such edges, and one pass in this order then
+    goes all the way round. If there are many, the result is -1 everywhere.
+    """
+    from scipy.sparse import csgraph  # noqa: PLC0415
+
+    size = len(component)
+    roots = tail[np.unique(component[tail], return_index=True)[1]]
+    graph = _graph(np.r_[tail, np.full(len(roots), size)], np.r_[head, roots], size + 1)
+    visited, parents = csgraph.depth_first_order(graph, size)
+    descendants, parent = [1] * (size + 1), parents.tolist()
+    for state in visited[:0:-1].tolist():
+        descendants[parent[state]] += descendants[state]
+    number = np.zeros(size + 1, np.int64)
+    number[visited] = np.arange(len(visited))
+    below = number[tail] - number[head]
+    closes = (below >= 0) & (below < np.array(descendants)[head])
+    is_few = closes.sum() <= _FEW_CLOSING * len(closes)
+    layer = _levels(tail[~closes], head[~closes], size, most) if is_few else None
+    return np.full(size, -1) if layer is None else layer
+
+
+def _nearness(tail: np.ndarray, head: np.ndarray, exits: np.ndarray, size: int) -> np.ndarray:
     """An order inside the components: outward from the states that can leave them."""
     from scipy.sparse import csgraph  # noqa: PLC0415
 
@@ -119,16 +147,18 @@ def _levels(tail: np.ndarray, head: np.ndarray, count: int, most: int) -> np.nda
     return None
 
 
-def _blocks(group: np.ndarray, first_entry: np.ndarray, width: int, length: int) -> np.ndarray:
-    """Cut each group into blocks of at most `width` states and `length` entries."""
+def _blocks(
+    group: np.ndarray, layer: np.ndarray, first_entry: np.ndarray, width: int, length: int
+) -> np.ndarray:
+    """Cut each layer of each group into blocks of at most `width` states and `length` entries."""
     rows: list[list[int]] = []
-    begin = 0
-    for end in [*(np.flatnonzero(np.diff(group)) + 1).tolist(), len(group)]:
-        first, is_cyclic = len(rows), group[begin] % 2 == 1
+    begin = first = 0
+    for end in [*(np.flatnonzero(np.diff(group) | np.diff(layer)) + 1).tolist(), len(group)]:
+        is_cyclic = group[begin] % 2 == 1
         while begin < end:
             rows.append([begin, first_entry[begin], -2 if is_cyclic else -1])
             fitting = int(first_entry.searchsorted(first_entry[begin] + length, "right")) - 1
             begin = min(end, begin + width, fitting)
-        if is_cyclic:
-            rows[-1][2] = first
+        if end == len(group) or group[end] != group[end - 1]:
+            rows[-1][2], first = first if is_cyclic else -1, len(rows)
     return np.array([*rows, [begin, first_entry[begin], -1]])
