@@ -6,7 +6,7 @@ from jax import Array
 from jaxdp.algorithms.base import Algorithm, Pace, Step
 from jaxdp.algorithms.policy_iteration import PolicyIteration
 from jaxdp.bellman.equation import Bellman
-from jaxdp.core.reductions import norm, roundoff
+from jaxdp.core.reductions import norm
 from jaxdp.models.base import model
 from jaxdp.models.ordered import pass_in_order
 
@@ -23,9 +23,11 @@ class InOrder(Algorithm):
 
         def back_up(bellman: Bellman, value: Array, _: None) -> tuple[Array, None]:
             new = bellman.best(bellman.q(value))
-            return jnp.where(abs(new - value) > roundoff(new) * (abs(new) + unit), new, value), None
+            return jnp.where(
+                abs(new - value) > bellman.mdp.relative_error * (abs(new) + unit) / 4, new, value
+            ), None
 
-        value, _ = pass_in_order(back_up, bellman, value, None, bellman.active, MOST_SWEEPS)
+        value = pass_in_order(back_up, bellman, value, None, bellman.active, MOST_SWEEPS)[0]
         return Step(value, bellman.backup(value) - value, 2, is_last=True)
 
     def successor(self, goal: Array) -> Algorithm:

@@ -11,7 +11,18 @@ from jaxdp.bellman.equation import TIE_ROUNDINGS
 from jaxdp.certificate import ties
 from jaxdp.certificate.stop import ACCURACY, Never
 from jaxdp.core.lanes import repeat
-from jaxdp.core.reductions import anywhere, first_best, norm, one_hot, peak, pick, roundoff, top
+from jaxdp.core.reductions import (
+    anywhere,
+    first,
+    first_best,
+    norm,
+    one_hot,
+    peak,
+    pick,
+    roundoff,
+    top,
+)
+from jaxdp.episodes import graph
 from jaxdp.episodes.analysis import Episodes
 from jaxdp.episodes.equation import EpisodicBellman, replace_where
 from jaxdp.models.fixed_points import fixed_point
@@ -65,8 +76,8 @@ def usable(bellman: EpisodicBellman, episodes: Episodes, policy: Array) -> Start
         # One step's reward must show beside the rounding of the value.
         return value, tried, ok.all() & (TIE_ROUNDINGS * roundoff(steps) * norm(steps) < 1)
 
-    first = jnp.zeros_like(bellman.mdp.start), policy, ~bellman.active
-    value, policy, _ = repeat(lambda n, state: (n < 2) & ~state[2], attempt, first)
+    begin = jnp.zeros_like(bellman.mdp.start), policy, ~bellman.active
+    value, policy, _ = repeat(lambda n, state: (n < 2) & ~state[2], attempt, begin)
     # If nothing gains and every state can pay 0, V* is 0, which sweeps from below never reach.
     is_zero = (top(bellman.mdp.rewards) == 0).all()
     return Start(jnp.where(bellman.mdp.terminal | is_zero, 0, value), policy)
@@ -107,6 +118,14 @@ def _first_quickest(race: EpisodicBellman, value: Array) -> tuple[Array, Array]:
     return first_best(saved, margin), peak(abs(top(saved)) + margin) < 1 / 2
 
 
+def first_tie(bellman: EpisodicBellman, weights: Array) -> tuple[Array, Array]:
+    """The first of the best actions, or "stop" if that is one, and whether that policy ends."""
+    tied = weights == 1
+    policy = jnp.where(tied[-1], len(tied) - 1, first(tied))
+    taken = one_hot(policy, len(tied)) & (bellman.mdp.ending == 0)
+    return policy, ~anywhere(graph.closed(bellman.mdp, taken, bellman.active))
+
+
 def quickest_by_sweeps(
     bellman: EpisodicBellman, weights: Array, most: Array
 ) -> tuple[Array, Array]:
@@ -127,7 +146,7 @@ def quickest(bellman: EpisodicBellman, episodes: Episodes, weights: Array) -> Ar
     """The same by policy iteration, for episodes of any length."""
     policy, zero = ending_policy(bellman, episodes, weights), jnp.zeros_like(bellman.mdp.start)
     race = _race(bellman, (weights == 1) | one_hot(policy, len(weights)))
-    first = Run.first(race, zero, Never())
-    run, policy = iterate(_QUICKEST, race, Never(), Start(zero, policy), first, _MOST_IMPROVEMENTS)
+    begin = Run.first(race, zero, Never())
+    run, policy = iterate(_QUICKEST, race, Never(), Start(zero, policy), begin, _MOST_IMPROVEMENTS)
     greedy, ends = _first_quickest(race, run.value)
     return jnp.where(ends, greedy, policy)

@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_FEWEST_COMPONENTS, _FEWEST_LEVELS = 16, 4
-"""With fewer, passes in order are little better than sweeps, and cost more."""
+_LEAST_ACYCLIC, _FEWEST_LEVELS = 1 / 2, 4
+"""A pass in order costs as much as eight sweeps under a policy. It pays only if many states are
+components of their own, on several levels."""
+_ROUNDS = 2
+"""A cycle's narrow layers are passed again and again, so they count this much for a block's size."""
 _NARROWEST = 16
 _MOST_NARROW_LEVELS = 4096
 """A block costs as much as hundreds of entries. So many narrow levels are left to elimination."""
@@ -58,7 +61,7 @@ def find_order(
 
     tail, head = state[is_edge], successor[is_edge]
     count, component = csgraph.connected_components(_graph(tail, head, size), connection="strong")
-    if count < _FEWEST_COMPONENTS:
+    if count < _LEAST_ACYCLIC * size:
         return None
     inside = component[tail] == component[head]
     most_levels = max(_MOST_NARROW_LEVELS, size // _NARROWEST)
@@ -75,9 +78,13 @@ def find_order(
     places = np.empty(size, np.int64)
     places[states] = np.arange(size)
 
-    width = _power_of_two(np.clip(size / (level.max() + layer.max() + 2), *_BLOCK_STATES))
+    width = _power_of_two(
+        np.clip(size / (level.max() + 1 + _ROUNDS * (layer.max() + 1)), *_BLOCK_STATES)
+    )
     length = _power_of_two(max(min(width * len(state) / size, _MOST_BLOCK_ENTRIES), lengths.max()))
-    blocks = _blocks(group[states], layer[states], np.r_[0, np.cumsum(lengths[states])], width, length)
+    blocks = _blocks(
+        group[states], layer[states], np.r_[0, np.cumsum(lengths[states])], width, length
+    )
     by_place = np.argsort(places[state], kind="stable")
     columns = source, action, places[state], places[successor]
     entries = (np.pad(column[by_place], (0, length)) for column in columns)

@@ -23,7 +23,9 @@ def fixed_point(
     update: Update, tables: Any, x: Array, active: Array, most: Array | int | None = None
 ) -> FixedPoint:
     """Update the states until none changes, or for at `most` so many sweeps. See `pass_in_order`."""
-    x, _ = pass_in_order(update, tables, x, None, active, _CYCLES if most is None else most)
+    x, _, is_settled = pass_in_order(
+        update, tables, x, None, active, _CYCLES if most is None else most
+    )
 
     def advance(_: Array, old: FixedPoint) -> FixedPoint:
         x, _ = update(tables, old.x, None)
@@ -32,4 +34,4 @@ def fixed_point(
     def unfinished(n: Array, state: FixedPoint) -> Array:
         return ~state.is_settled & (True if most is None else n < most)
 
-    return repeat(unfinished, advance, FixedPoint(x, ~active))
+    return repeat(unfinished, advance, FixedPoint(x, is_settled | ~active))

@@ -43,18 +43,20 @@ def with_order(mdp: MDP) -> "Ordered | None":
             _KNOWN[key] = found
             for array in (mdp.successors, mdp.probabilities):
                 weakref.finalize(array, _KNOWN.pop, key, None)
-    return found and Ordered(mdp.for_solvers(), *found)
+    return found and Ordered(mdp.for_solvers(), *found, not is_traced(mdp.probabilities))
 
 
 @model
 class Ordered(View):
-    """The same model in every respect. A wrong order could only make it slower."""
+    """The same model in every respect, with an order."""
 
     mdp: SparseMDP
     order: Order
     width: int = dataclasses.field(metadata=STATIC)
     length: int = dataclasses.field(metadata=STATIC)
     """The most states and the most entries of a block."""
+    is_exact: bool = dataclasses.field(metadata=STATIC)
+    """False if the order may ignore some transitions. A pass then proves nothing."""
 
     @property
     def rewards(self) -> Array:
@@ -121,16 +123,17 @@ class _Rows(MDP):
 
 def pass_in_order(
     update: Update, tables: Any, x: Array, notes: Any, active: Array, most: Array | int
-) -> tuple[Array, Any]:
+) -> tuple[Array, Any, Array | bool]:
     """Update block after block in place, and each cycle of blocks until it changes no more.
 
     `tables` holds the model, and other arrays with a last axis of states. Nothing is done unless
-    the model is `Ordered`. The work is at `most` that of so many sweeps.
+    the model is `Ordered`. The work is at `most` that of so many sweeps. The last result
+    is whether `x` is now surely a fixed point.
     """
     leaves, structure = jax.tree.flatten(tables, lambda node: isinstance(node, Ordered))
     mdp = next((leaf for leaf in leaves if isinstance(leaf, Ordered)), None)
     if mdp is None:
-        return x, notes
+        return x, notes, False
     order, width, length = mdp.order, mdp.width, mdp.length
 
     def has_states(table: Any) -> bool:
@@ -183,8 +186,9 @@ def pass_in_order(
         old = jax.tree.map(lambda table: part(table, number), state)
         return number, done + 1, moved & (back < 0), old, state
 
-    budget = count * jnp.minimum(most, np.iinfo(np.int32).max // (2 * count))
+    budget = count * jnp.minimum(jnp.maximum(most, 1), np.iinfo(np.int32).max // (2 * count))
     start = jnp.where(any_lane(active), 0, count).astype(jnp.int32), jnp.int32(0), jnp.bool_(False)
     old = jax.tree.map(lambda table: table[:width], state)
-    state = lax.while_loop(lambda carry: carry[0] < count, one_block, (*start, old, state))[-1]
-    return jax.tree.map(lambda table: gather(table, order.places), state)
+    end = lax.while_loop(lambda carry: carry[0] < count, one_block, (*start, old, state))
+    x, notes = jax.tree.map(lambda table: gather(table, order.places), end[-1])
+    return x, notes, mdp.is_exact and end[1] <= budget

@@ -15,9 +15,12 @@ from jaxdp.core.solution import Solution, Status, fail, judged
 from jaxdp.episodes import analysis, cycles, policies
 from jaxdp.episodes.analysis import Episodes
 from jaxdp.episodes.cycles import Cycles
+from jaxdp.models.ordered import Ordered
 from jaxdp.solvers.problem import ENCLOSE, FORECAST, RACE, SETTLE, Problem, Progress, flags
 from jaxdp.solvers.running import first_value, tamed
 
+_MOST_RACED = 2**12
+"""Beyond this many states, the quickest tie is sought only if the first one stalls."""
 _FEWEST_SWEEPS = 512
 """The policy may take as many sweeps as the value did, and this many more."""
 
@@ -106,10 +109,16 @@ def _choosing(progress: Progress, policy: Array) -> Progress:
 def choose(problem: Problem, progress: Progress) -> Progress:
     """Of the best policies, take the one that ends soonest. Long episodes are left to `race`."""
     bellman: Any = problem.bellman(problem.is_episodic)
-    most = _FEWEST_SWEEPS + progress.solution.sweeps
-    policy, ends = policies.quickest_by_sweeps(bellman, _best_actions(bellman, progress), most)
-    is_long = bellman.active & ~ends
-    pending = progress.pending | flags({RACE: is_long, FORECAST: is_long & progress.needs(ENCLOSE)})
+    weights, is_large = _best_actions(bellman, progress), bellman.mdp.num_states > _MOST_RACED
+    if is_large:
+        policy, ends = policies.first_tie(bellman, weights)
+    else:
+        most = _FEWEST_SWEEPS + progress.solution.sweeps
+        policy, ends = policies.quickest_by_sweeps(bellman, weights, most)
+    races = bellman.active & ~ends
+    # Without a forecast, a bound costs two backups for each step of an episode, or a pass in order.
+    is_long = races | (is_large and not isinstance(problem.mdp, Ordered))
+    pending = progress.pending | flags({RACE: races, FORECAST: is_long & progress.needs(ENCLOSE)})
     return _choosing(progress._replace(pending=pending), policy)
 
 

@@ -105,7 +105,9 @@ class Optimal(Truth):
         if self.gamma == 1:
             # A gamble that is fair to within one rounding of its probabilities is stored as 0.
             unit = self.rounding / ROUNDINGS
-            self.table = _paying(self.table, lambda _, r: r.reward * (abs(r.reward) > unit * r.size))
+            self.table = _paying(
+                self.table, lambda _, r: r.reward * (abs(r.reward) > unit * r.size)
+            )
         if policy is not None:
             self.table = [{0: row} for row in followed(lists, self.table, policy)]
             self.earned = lambda _: self.value
