@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from jax import Array
 
-from jaxdp.linear.system import Operator, System, transposed
+from jaxdp.linear.system import System
 
 
 class Request(NamedTuple):
@@ -34,8 +34,3 @@ class LinearSolver(Protocol):
     """Solves `(I - gamma P) x = rewards`, or with `transpose`, the same with P transposed."""
 
     def __call__(self, request: Request, *, transpose: bool) -> Solved: ...
-
-
-def oriented(operator: Operator, like: Array, transpose: bool) -> Operator:
-    """A linear map, or its transpose."""
-    return transposed(operator, like) if transpose else operator

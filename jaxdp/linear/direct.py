@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdp.core.reductions import roundoff
-from jaxdp.linear.base import Request, Solved, oriented
+from jaxdp.linear.base import Request, Solved
 
 _PASSES = 2
 """One solves, and one takes the residual down to the rounding of the answer."""
@@ -32,17 +32,17 @@ def invert(moves: Array, leak: Array) -> Array:
 def elimination(request: Request, *, transpose: bool, at_once: bool = True) -> Solved:
     """Build the matrix and invert it. See `System.moves` for `at_once`."""
     system, b = request.system, request.system.rewards
-    apply = oriented(system.apply, b, transpose)
     inverse = invert(system.moves(at_once=at_once), system.leak)
     # Refining magnifies the rounding of a residual by the length of an episode. In the transposed
     # system that rounding follows the size of x, and not its differences, so it could only harm.
     refines = inverse.sum(1).max() * roundoff(b) < 1
-    inverse = inverse.T if transpose else inverse
 
     def refine(n: Array, x: Array) -> Array:
-        step = jnp.matmul(inverse, b - apply(x), precision=lax.Precision.HIGHEST)
+        step = jnp.matmul(inverse, system.residual(x), precision=lax.Precision.HIGHEST)
         return jnp.where((n == 0) | refines, x + step, x)
 
-    passes = 1 if transpose else _PASSES
-    x = lax.fori_loop(0, passes, refine, jnp.zeros_like(b))
-    return Solved(x, jnp.isfinite(x).all(), jnp.int32(passes))
+    if transpose:
+        x = jnp.matmul(b, inverse, precision=lax.Precision.HIGHEST)
+    else:
+        x = lax.fori_loop(0, _PASSES, refine, jnp.zeros_like(b))
+    return Solved(x, jnp.isfinite(x).all(), jnp.int32(1 if transpose else _PASSES))

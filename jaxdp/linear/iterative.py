@@ -14,7 +14,7 @@ from jax import Array, lax
 from jaxdp.core.host import lane_by_lane
 from jaxdp.core.lanes import repeat, select
 from jaxdp.core.reductions import norm, peaks, roundoff
-from jaxdp.linear.base import LinearSolver, Request, Solved, oriented
+from jaxdp.linear.base import LinearSolver, Request, Solved
 from jaxdp.linear.system import Operator
 
 _FIRST_LENGTH = 16
@@ -25,6 +25,8 @@ _QUICK = 256
 """Sweeps that shrink the error by this factor in one round need no help."""
 _NEAR_FLOOR = 32
 """Within this many roundings, a round that does not halve the error shows that it is noise."""
+_INFLOW_ROUNDINGS = 16
+"""A transposed equation adds up whole terms and not differences, from any number of states."""
 _SWEEPS_A_TEST = 4
 _LEVERAGE = 64
 """An elimination may cost this many times the slow rounds before it: far more would follow them."""
@@ -57,13 +59,14 @@ class _Round(NamedTuple):
 def iteration(request: Request, *, transpose: bool, helper: LinearSolver | None = None) -> Solved:
     """Rounds of sweeps, which never do harm, in turn with rounds of BiCGSTAB if they were slow."""
     system, b = request.system, request.system.rewards
-    apply, carry = (oriented(f, b, transpose) for f in (system.apply, system.carry))
+    apply = system.operator(transpose)
     # Dividing each equation by its diagonal takes the waiting out of a state that is slow to leave.
     # In the transposed system that scales the unknowns, and the sum of the errors contracts.
     diagonal = system.diagonal()
     scale = 1 / jnp.where(diagonal > 0, diagonal, 1)
     rows, columns = (1, scale) if transpose else (scale, 1)
     size = (lambda x: abs(x).sum()) if transpose else norm
+    unit = roundoff(b) * (_INFLOW_ROUNDINGS if transpose else 1)
     patience = 4 * len(b) + 1024  # Long enough for a value to cross the longest path many times.
 
     def onward(y: Array) -> Array:
@@ -71,8 +74,8 @@ def iteration(request: Request, *, transpose: bool, helper: LinearSolver | None 
 
     def measured(x: Array) -> _Point:
         residual = rows * (b - apply(x))
-        terms = abs(rows * b) + abs(x) + carry(abs(x)) + jnp.minimum(norm(x), 1) / len(b)
-        floor = jnp.maximum(request.enough, roundoff(b) * terms)
+        terms = abs(rows * b) + abs(x) + abs(abs(x) - apply(abs(x))) + jnp.minimum(norm(x), 1) / len(b)
+        floor = jnp.maximum(request.enough, unit * terms)
         is_wrong = ~(abs(residual) <= floor)
         excess = jnp.where(is_wrong, abs(residual), 0)
         worst, goal, far = peaks(
@@ -101,7 +104,7 @@ def iteration(request: Request, *, transpose: bool, helper: LinearSolver | None 
 
     def helped(helper: LinearSolver, old: _Round, new: _Round, ends_pair: Array) -> _Round:
         x, spent = new.point.x, new.sweeps.astype(b.dtype) * float(system.chain.work)
-        is_slow = ends_pair & ~(new.point.error <= old.error_before / _QUICK)
+        is_slow = ends_pair & ~new.ok & ~(new.point.error <= old.error_before / _QUICK)
         is_long = norm(x) > _LONG[b.dtype.name] * norm(b)
         asks = jnp.where(new.finished, ~new.ok | is_long, is_slow & (spent >= _HAND_OVER))
         effort = jnp.where(new.finished & ~new.ok, jnp.inf, _LEVERAGE * jnp.fmax(spent, _HAND_OVER))
@@ -176,7 +179,9 @@ def _bicgstab(onward: Operator, point: _Point, length: Array, live: Array) -> tu
         return _Krylov(x, residual, direction, rho, error, best, best_error, old.sweeps + 2)
 
     def unfinished(n: Array, state: _Krylov) -> Array:
-        return live & (n < length) & (state.error > goal) & (state.error < 1 / roundoff(b))
+        # Starting again would lose what it has learnt, so it goes on while it is quick.
+        has_time = (n < length) | (state.best_error < _QUICK ** (-n / length))
+        return live & has_time & (state.error > goal) & (state.error < 1 / roundoff(b))
 
     zero, one = jnp.zeros_like(b), jnp.ones((), b.dtype)
     start = _Krylov(zero, b, b, dot(shadow, b), one, zero, one, jnp.int32(0))

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxdp.core.discount import Discount
 from jaxdp.models.base import MDP
+from jaxdp.models.sparse import gather
 from jaxdp.models.stopping import Stopped
 
 Operator = Callable[[Array], Array]
@@ -56,6 +57,19 @@ class System(NamedTuple):
         numbers = lax.optimization_barrier(numbers)  # Or XLA folds it into huge constants.
         leaving = self.chain.drift(numbers, lambda step: (step != 0).astype(step.dtype))[0]
         return jnp.minimum(self.leak + self.discount.gamma * leaving, 1)
+
+    def operator(self, transpose: bool) -> Operator:
+        """`apply`, or its transpose."""
+        if not transpose:
+            return self.apply
+        if not self.chain.is_listed or (entries := self.chain.entries()) is None:
+            return transposed(self.apply, self.rewards)
+        # One scatter is twice as fast as the transpose of a gather for each place in the lists.
+        state, successor, chance = entries
+        flow, diagonal = jnp.where(state == successor, 0, -self.discount.gamma * chance), self.diagonal()
+        return lambda x: (diagonal * x).at[successor].add(
+            flow * gather(x, state), mode="promise_in_bounds", wrap_negative_indices=False
+        )
 
     def moves(self, *, at_once: bool) -> Array:
         """`gamma P` as a matrix. Columns are computed all at once, or one by one to save memory."""

@@ -225,6 +225,11 @@ class MDP(abc.ABC):
         """The one-action model that takes `action[s]` in state s, if it can be stored cheaply."""
         return None
 
+    @property
+    def is_listed(self) -> bool:
+        """Whether the entries are stored, so that listing them costs no more than a sweep."""
+        return False
+
     def entries(self) -> Entries | None:
         """The matrix of a one-action model, for sparse elimination. None if it is too large."""
         return state_by_state(self)
@@ -297,6 +302,10 @@ class View(MDP):
     @property
     def work(self) -> int:
         return self.mdp.work
+
+    @property
+    def is_listed(self) -> bool:
+        return self.mdp.is_listed
 
 
 @model

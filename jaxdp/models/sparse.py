@@ -97,6 +97,10 @@ class SparseMDP(Table):
     def successors_of(self, state: Array) -> tuple[Array, Array]:
         return self.successors[..., state].T, self.probabilities[..., state].T
 
+    @property
+    def is_listed(self) -> bool:
+        return not isinstance(self, ShardedSparseMDP)
+
     def entries(self) -> Entries:
         lists = (x[:, 0, : self.num_states].T for x in (self.successors, self.probabilities))
         return Entries.of_rows(jnp.arange(self.num_states, dtype=jnp.int32)[:, None], *lists)
