@@ -9,15 +9,18 @@ from jax import Array, lax
 
 from jaxdp.algorithms.base import MOST_ITERATIONS, Algorithm, Pace, Start, Step
 from jaxdp.algorithms.policy_iteration import PolicyIteration
-from jaxdp.bellman.equation import Bellman
+from jaxdp.bellman.equation import TIE_ROUNDINGS, Bellman
 from jaxdp.core.lanes import repeat
-from jaxdp.core.reductions import first, peak, peaks
+from jaxdp.core.reductions import first, norm, peak, peaks, roundoff
 from jaxdp.models.base import model
 
 SHRINK = 100
 """A policy that may still improve is evaluated until the change has fallen by this factor."""
 SLOW_SWEEPS = 400
 """A linear solve is expected to beat this many sweeps."""
+DEAR_SOLVES = 32
+"""While the policy still changes, this many solves' worth of sweeps saves more than it costs. An
+elimination's count leaves out its overheads, which are most of its time."""
 STATIC_SHARE = 1 / 8
 """If improving the policy makes up less of the change than this, evaluation is what remains."""
 SWEEPS_A_TEST = 4, 20
@@ -40,6 +43,9 @@ class _Memory(NamedTuple):
 @model
 class Adaptive(Algorithm):
     """Policy iteration takes over once the policy has stopped improving and the sweeps are slow."""
+
+    solve_sweeps: Array | None = None
+    """What a linear solve has been seen to cost, if one has been made."""
 
     is_synchronous = True
     gives_policy = True
@@ -69,6 +75,9 @@ class Adaptive(Algorithm):
         is_static = gain <= STATIC_SHARE * spread
         shrunk = (spread / old.spread) ** (SLOW_SWEEPS / sweeps)
         is_slow = is_static & ~(spread * shrunk <= pace.goal) & (spread > SHRINK * pace.goal)
+        if self.solve_sweeps is not None:
+            is_settled = gain <= TIE_ROUNDINGS * roundoff(gain) * norm(ahead)
+            is_slow &= is_settled | (old.sweeps >= DEAR_SOLVES * self.solve_sweeps)
         is_slow |= old.sweeps > _patience(bellman)
 
         # Where all actions look alike, a fixed choice may never lead to the states whose values

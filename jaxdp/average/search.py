@@ -113,7 +113,7 @@ def first_policy(task: Task, init: Array | None, sweeps_first: bool) -> Found:
             at_random = mdp.available / total(mdp.available.astype(mdp.dtype))[None]
             value, sweeps = bellman.evaluate(at_random, value, 0.0)
             value = jnp.where(jnp.isfinite(value), value, 0)
-            run, _ = _run(Adaptive(), bellman, Start(value, None), value, task.max_iterations)
+            run, _ = _run(Adaptive(sweeps), bellman, Start(value, None), value, task.max_iterations)
             policy, value = run.policy, run.value
             iterations, sweeps = run.iterations, sweeps + run.sweeps
         left = _left(task, iterations)

@@ -30,6 +30,8 @@ _INFLOW_ROUNDINGS = 16
 _SWEEPS_A_TEST = 4
 _LEVERAGE = 64
 """An elimination may cost this many times the slow rounds before it: far more would follow them."""
+_FAR = 256
+"""A chain that takes this many steps to cross is slow, and needs no round to show it."""
 _HAND_OVER = 2**18
 """Multiply-adds that take as long as handing a system over does."""
 _LONG = {"float64": 2.0**32, "float32": 2.0**14}
@@ -67,6 +69,7 @@ def iteration(request: Request, *, transpose: bool, helper: LinearSolver | None 
     rows, columns = (1, scale) if transpose else (scale, 1)
     size = (lambda x: abs(x).sum()) if transpose else norm
     unit = roundoff(b) * (_INFLOW_ROUNDINGS if transpose else 1)
+    crossing = system.crossing()
     patience = 4 * len(b) + 1024  # Long enough for a value to cross the longest path many times.
 
     def onward(y: Array) -> Array:
@@ -74,7 +77,9 @@ def iteration(request: Request, *, transpose: bool, helper: LinearSolver | None 
 
     def measured(x: Array) -> _Point:
         residual = rows * (b - apply(x))
-        terms = abs(rows * b) + abs(x) + abs(abs(x) - apply(abs(x))) + jnp.minimum(norm(x), 1) / len(b)
+        terms = (
+            abs(rows * b) + abs(x) + abs(abs(x) - apply(abs(x))) + jnp.minimum(norm(x), 1) / len(b)
+        )
         floor = jnp.maximum(request.enough, unit * terms)
         is_wrong = ~(abs(residual) <= floor)
         excess = jnp.where(is_wrong, abs(residual), 0)
@@ -100,22 +105,25 @@ def iteration(request: Request, *, transpose: bool, helper: LinearSolver | None 
         before = jnp.where(is_sweeping, old.error_before, point.error)
         finished = ended | (point.error == 0)
         new = _Round(point, before, old.sweeps + sweeps + steps + 1, finished, point.is_near_floor)
-        return new if helper is None else helped(helper, old, new, ~is_sweeping & (n > 0))
+        return new if helper is None else helped(helper, old, new, n)
 
-    def helped(helper: LinearSolver, old: _Round, new: _Round, ends_pair: Array) -> _Round:
-        x, spent = new.point.x, new.sweeps.astype(b.dtype) * float(system.chain.work)
-        is_slow = ends_pair & ~new.ok & ~(new.point.error <= old.error_before / _QUICK)
+    def helped(helper: LinearSolver, old: _Round, new: _Round, n: Array) -> _Round:
+        x, sweeps = new.point.x, jnp.where(n == 0, crossing, new.sweeps)
+        spent = sweeps * float(system.chain.work)
+        is_slow = (n % 2 == 0) & ~(new.point.error <= old.error_before / _QUICK)
+        is_slow = ~new.ok & jnp.where(n == 0, crossing >= _FAR, is_slow)
         is_long = norm(x) > _LONG[b.dtype.name] * norm(b)
         asks = jnp.where(new.finished, ~new.ok | is_long, is_slow & (spent >= _HAND_OVER))
         effort = jnp.where(new.finished & ~new.ok, jnp.inf, _LEVERAGE * jnp.fmax(spent, _HAND_OVER))
         solved = lane_by_lane(
             asks & ~old.finished,
-            lambda request: helper(request, transpose=transpose)[:2],
-            (x, jnp.bool_(False)),
+            lambda request: helper(request, transpose=transpose),
+            Solved(x, jnp.bool_(False), jnp.int32(0)),
             request._replace(effort=effort),
         )
-        point = new.point._replace(x=jnp.where(solved[1], solved[0], x))
-        return new._replace(point=point, finished=new.finished | solved[1], ok=new.ok | solved[1])
+        point = new.point._replace(x=jnp.where(solved.ok, solved.x, x))
+        outcome = new.sweeps + solved.sweeps, new.finished | solved.ok, new.ok | solved.ok
+        return _Round(point, new.error_before, *outcome)
 
     unknown = jnp.array(jnp.inf, b.dtype)
     guess = jnp.where((b == 0).all(), 0, request.guess)

@@ -9,7 +9,7 @@ from jaxdp.core import host
 from jaxdp.linear.base import Request, Solved
 
 
-def _solve(*arguments: Any) -> tuple[Any, bool]:
+def _solve(*arguments: Any) -> tuple[Any, bool, int]:
     # SciPy takes as long to import as a small solve takes to compile, and few calls need it.
     return importlib.import_module("jaxdp.linear.on_host.solver").solve(*arguments)
 
@@ -18,6 +18,7 @@ def sparse_elimination(request: Request, *, transpose: bool) -> Solved:
     """Declines, with `ok` false, if the factors would cost more than `request.effort`."""
     system = request.system
     matrix = system.chain.entries(), system.discount.gamma, system.leak
-    like = system.rewards, jnp.bool_(False)
-    x, ok = host.call(_solve, like, *matrix, system.rewards, jnp.bool_(transpose), request.effort)
-    return Solved(x, ok & jnp.isfinite(x).all(), jnp.int32(1))
+    like = system.rewards, jnp.bool_(False), jnp.int32(0)
+    task = system.rewards, jnp.bool_(transpose), request.effort
+    x, ok, sweeps = host.call(_solve, like, *matrix, *task)
+    return Solved(x, ok & jnp.isfinite(x).all(), sweeps)

@@ -53,10 +53,21 @@ class System(NamedTuple):
 
     def diagonal(self) -> Array:
         """The diagonal of `I - gamma P`, as a sum that keeps a tiny chance of leaving."""
+        leaving = self._mean_jump(lambda step: (step != 0).astype(step.dtype))
+        return jnp.minimum(self.leak + self.discount.gamma * leaving, 1)
+
+    def crossing(self) -> Array:
+        """About how many steps it takes to get from one end of the states to the other, or to end.
+
+        No method that only applies the matrix needs fewer. A poor numbering makes it too small.
+        """
+        rates = jnp.maximum(self._mean_jump(jnp.abs) / len(self.rewards), self.leak)
+        return 1 / rates.mean()
+
+    def _mean_jump(self, through: Operator) -> Array:
         numbers = jnp.arange(1, self.chain.num_states + 1, dtype=self.chain.dtype)
         numbers = lax.optimization_barrier(numbers)  # Or XLA folds it into huge constants.
-        leaving = self.chain.drift(numbers, lambda step: (step != 0).astype(step.dtype))[0]
-        return jnp.minimum(self.leak + self.discount.gamma * leaving, 1)
+        return self.chain.drift(numbers, through)[0]
 
     def operator(self, transpose: bool) -> Operator:
         """`apply`, or its transpose."""
@@ -66,9 +77,14 @@ class System(NamedTuple):
             return transposed(self.apply, self.rewards)
         # One scatter is twice as fast as the transpose of a gather for each place in the lists.
         state, successor, chance = entries
-        flow, diagonal = jnp.where(state == successor, 0, -self.discount.gamma * chance), self.diagonal()
-        return lambda x: (diagonal * x).at[successor].add(
-            flow * gather(x, state), mode="promise_in_bounds", wrap_negative_indices=False
+        flow, diagonal = (
+            jnp.where(state == successor, 0, -self.discount.gamma * chance),
+            self.diagonal(),
+        )
+        return lambda x: (
+            (diagonal * x)
+            .at[successor]
+            .add(flow * gather(x, state), mode="promise_in_bounds", wrap_negative_indices=False)
         )
 
     def moves(self, *, at_once: bool) -> Array:

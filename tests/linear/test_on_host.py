@@ -19,7 +19,7 @@ def solve(system, b=None, *, transpose=False, effort=math.inf):
     inputs = system.chain.entries(), system.discount.gamma, system.leak
     b = system.rewards if b is None else b
     with np.errstate(all="ignore"):
-        return solver.solve(*jax.tree.map(np.asarray, (*inputs, b, transpose, effort)))
+        return solver.solve(*jax.tree.map(np.asarray, (*inputs, b, transpose, effort)))[:2]
 
 
 def test_refinement_takes_lu_to_the_rounding_of_each_state(monkeypatch):

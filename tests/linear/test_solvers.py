@@ -37,7 +37,7 @@ def test_a_small_system_is_inverted_without_subtracting(transpose):
 @pytest.mark.parametrize("complement", [0.7, 1e-4])
 def test_a_random_graph_needs_only_sweeps_or_bicgstab(complement, monkeypatch):
     calls = []
-    monkeypatch.setattr(on_host, "solve", lambda *a: calls.append(1) or (a[3], False))
+    monkeypatch.setattr(on_host, "solve", lambda *a: calls.append(1) or (a[3], False, 0))
     system = examples.scattered(1200, complement)
     x, ok, sweeps = linear.solve(system)
     assert ok

@@ -48,7 +48,7 @@ def plan(matrix: Matrix) -> Plan:
     earliest = place.copy()
     np.minimum.at(earliest, graph.indices, np.repeat(place, np.diff(graph.indptr)))
     widths = (place - earliest + len(hubs) + 1).astype(float)
-    band = Plan(np.append(others[order], hubs), widths @ widths / _DENSE_SPEED, 2 * widths.sum())
+    band = Plan(np.append(others[order], hubs), (widths**2).sum() / _DENSE_SPEED, 2 * widths.sum())
     if widths.mean() <= _NARROW:
         return band
     # A good order cuts the graph again and again. On a plane that takes about 30 n w multiply-adds

@@ -21,6 +21,8 @@ _GROUPS_GAIN = 8
 """Factors for the groups must be this many times cheaper, to pay for GMRES."""
 _CHEAP = 2**8
 """Factors that cost no more than this many sweeps are not worth improving on."""
+_MOST_SWEEPS = 2**16
+"""The estimate is rough, and counts of sweeps are added up in 32 bits."""
 _MOST_KEPT = 2**23
 """The entries of the largest factors that are kept after a call, 100 MB."""
 
@@ -62,6 +64,12 @@ class _Ways:
     def _reduced(self) -> Inverse | None:
         self.entries += self._plan.entries
         return reduction.reduced(self.matrix)
+
+    @property
+    def sweeps(self) -> int:
+        """The multiply-adds of the cheapest factors, in sweeps."""
+        plan = self._plan if self._groups is None else self._groups[2]
+        return min(math.ceil(plan.work / (self.matrix.moves.nnz + self.matrix.size)), _MOST_SWEEPS)
 
     def answers(self, b: np.ndarray, transpose: bool, effort: float) -> Iterator[np.ndarray | None]:
         """What each way within this effort finds, cheapest first. None is a failure."""
@@ -124,8 +132,8 @@ def solve(
     b: np.ndarray,
     transpose: np.ndarray,
     effort: np.ndarray,
-) -> tuple[np.ndarray, bool]:
-    """The solution, and whether it was found with this many multiply-adds and within memory."""
+) -> tuple[np.ndarray, bool, int]:
+    """The solution, whether this many multiply-adds and the memory sufficed, and their sweeps."""
     key, ways = _ways(entries, gamma, leak)
     x = None
     if ways.is_regular and np.isfinite(b).all() and np.isfinite(ways.matrix.out).all():
@@ -133,4 +141,4 @@ def solve(
         x = next((x for x in answers if x is not None), None)
     if ways.entries <= _MOST_KEPT and not any(ways is kept for _, kept in _recent.copy()):
         _recent.append(([array.copy() for array in key], ways))  # XLA will reuse the originals.
-    return (b, False) if x is None else (x, True)
+    return (b, False, 0) if x is None else (x, True, ways.sweeps)
