@@ -111,7 +111,7 @@ def average_reward(
         moves, paid = transitions[states, policy], rewards[states, policy]
         limit = _long_run(moves)
         gains = limit @ paid
-        bias = np.linalg.lstsq(np.eye(len(paid)) - moves + limit, paid - gains)[0]
+        bias = np.linalg.lstsq(np.eye(len(paid)) - moves + limit, paid - gains)[0].astype(float)
         margin = AVERAGE_MARGIN * (np.abs(paid).max() + np.abs(bias).max())
         ahead = np.where(np.isfinite(rewards), transitions @ gains, -np.inf)
         q = q_values(transitions, rewards, bias, 1.0)

@@ -107,7 +107,7 @@ def _patience(bellman: Bellman) -> int:
 
 
 def _spread(bellman: Bellman, fall: Array, rise: Array) -> Array:
-    """The size of a change. With no end, a common part does not count: the bound extrapolates it."""
+    """The size of a change. With no end, the bound extrapolates any common part of it."""
     return jnp.where(bellman.mdp.has_end, jnp.maximum(fall, rise), (fall + rise) / 2)
 
 

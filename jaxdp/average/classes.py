@@ -69,7 +69,7 @@ def closed_classes(chain: MDP, active: Array) -> Classes:
     )
 
 
-def _heads(*arguments: Any) -> np.ndarray:
+def _heads(*arguments: Any) -> Any:
     return importlib.import_module("jaxdp.average.on_host").heads(*arguments)  # It loads SciPy.
 
 

@@ -114,6 +114,7 @@ def first_policy(task: Task, init: Array | None, sweeps_first: bool) -> Found:
             value, sweeps = bellman.evaluate(at_random, value, 0.0)
             value = jnp.where(jnp.isfinite(value), value, 0)
             run, _ = _run(Adaptive(sweeps), bellman, Start(value, None), value, task.max_iterations)
+            assert run.policy is not None
             policy, value = run.policy, run.value
             iterations, sweeps = run.iterations, sweeps + run.sweeps
         left = _left(task, iterations)
@@ -146,9 +147,9 @@ def _against(mdp: MDP, found: Found) -> Array:
 def search(task: Task, found: Found) -> Found:
     """Improve the policy to the end. Then take the first of tied actions, and evaluate that."""
     mdp = task.mdp
-    limit = _left(task, found.iterations)
+    left = _left(task, found.iterations)
     equation = AverageBellman.of(mdp, task.active)
-    limit = PolicyIteration().limit(equation) if limit is None else limit
+    limit = PolicyIteration().limit(equation) if left is None else left
 
     def one_pass(n: Array, carry: tuple[Found, Array]) -> tuple[Found, Array]:
         old, active = carry

@@ -86,7 +86,8 @@ class Criterion(NamedTuple):
         """With what each state is worth as the value, and the policy for the first decision."""
         if self.horizon is not None:
             return dataclasses.replace(solution, value=solution.value[0], policy=solution.policy[0])
-        return dataclasses.replace(solution, value=solution.gains) if self.is_average else solution
+        gains = solution.gains
+        return solution if gains is None else dataclasses.replace(solution, value=gains)
 
     def optimal_actions(self, mdp: MDP, solution: Solution) -> Array:
         """`[S, A]`, the first decisions that may be optimal."""

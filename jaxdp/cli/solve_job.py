@@ -73,10 +73,7 @@ def run(
         labels = repr((model.states, model.actions))
         job = fingerprint(repr(request._replace(model="")), model.mdp, labels)
         folder = Folder(out, "solution.npz", solve_output.COMPANIONS, job)
-        if criterion.is_discounted:
-            last = _look_back(folder, mdp, overwrite)
-        else:
-            runtime.leader_decides(lambda: folder.claim(overwrite=overwrite) or 0)
+        last = _look_back(folder, mdp, overwrite, resumes=criterion.is_discounted)
     begin = time.perf_counter()
     if criterion.is_discounted:
         solution = _solve(request, mdp, last, folder)
@@ -104,13 +101,16 @@ def _arrays(solution: Solution) -> dict[str, Any]:
     return {name: array for name, array in vars(solution).items() if array is not None}
 
 
-def _look_back(folder: Folder, mdp: jaxdp.MDP, overwrite: bool) -> _Progress | None:
+def _look_back(
+    folder: Folder, mdp: jaxdp.MDP, overwrite: bool, *, resumes: bool
+) -> _Progress | None:
     """The last state that an earlier run of this job reached."""
     found: dict[str, Any] = {}
 
     def look() -> int:
         folder.claim(overwrite=overwrite)
-        found.update(folder.finished() or folder.restore("latest") or {})
+        if resumes:
+            found.update(folder.finished() or folder.restore("latest") or {})
         if found:
             say(f"Continuing from {folder.path}, after {found['sweeps']:,} sweeps.", to_stderr=True)
         return bool(found)

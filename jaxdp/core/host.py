@@ -70,7 +70,7 @@ def _lower_call(context: Any, *operands: Any, function: Any, inputs: Any, shapes
     # `jax.pure_callback` would make JAX arrays of the arguments, which waits for a thread that may
     # itself be waiting for this program.
     avals = context.avals_in, context.avals_out
-    options = {"has_side_effect": False, "returns_token": False}
+    options: Any = {"has_side_effect": False, "returns_token": False}
     return mlir.emit_python_callback(context, flat, None, list(operands), *avals, **options)[0]
 
 

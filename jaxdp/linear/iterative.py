@@ -140,7 +140,8 @@ def _sweeps(onward: Operator, point: _Point, length: Array, live: Array) -> tupl
         def add(_: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
             return pair[0] + pair[1], onward(pair[1])
 
-        return *lax.fori_loop(0, _SWEEPS_A_TEST, add, state[:2]), state[2] + _SWEEPS_A_TEST
+        total, term = lax.fori_loop(0, _SWEEPS_A_TEST, add, state[:2])
+        return total, term, state[2] + _SWEEPS_A_TEST
 
     x, _, sweeps = repeat(
         lambda _, state: live & (state[2] < length) & (norm(state[1]) > point.goal),

@@ -223,7 +223,7 @@ def _solve(problem: _Problem) -> Solution:
     real, whole = jax.ShapeDtypeStruct((), dtype), jax.ShapeDtypeStruct((), np.int32)
     vector, flag = real.update(shape=states), whole.update(dtype=bool)
     fields: Any = vector, whole.update(shape=states), whole, flag, real, real, whole, whole
-    like = Solution(*fields, gain=real, gains=vector)  # type: ignore[arg-type]
+    like = dataclasses.replace(Solution(*fields), gain=real, gains=vector)  # type: ignore[arg-type]
     return stages.call(_program, (problem,), like, states[0] * dtype.itemsize)
 
 

@@ -25,7 +25,6 @@ def test_the_published_gain_of_access_control():
     assert solution.gain == pytest.approx(2.747642, abs=5e-7)
 
 
-@pytest.mark.exhaustive
 def test_the_best_gain_has_first_and_second_derivatives():
     def gain(fire):
         return jaxdp.average_reward(jaxdp.envs.forest(fire=fire)).gain
@@ -35,6 +34,7 @@ def test_the_best_gain_has_first_and_second_derivatives():
     assert (slope, curvature) == pytest.approx((-8 * 0.9, 8))
 
 
+@pytest.mark.exhaustive
 def test_a_mixed_policy_with_durations_has_its_gain_bias_and_derivatives():
     def closed_form(x):
         chance, reward, time = x
