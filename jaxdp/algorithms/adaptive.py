@@ -1,5 +1,6 @@
 """Modified policy iteration that sweeps only while that pays, and then hands over."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from jaxdp.algorithms.base import MOST_ITERATIONS, Algorithm, Pace, Start, Step
 from jaxdp.algorithms.policy_iteration import PolicyIteration
 from jaxdp.bellman.equation import TIE_ROUNDINGS, Bellman
 from jaxdp.core.lanes import repeat
-from jaxdp.core.reductions import first, norm, peak, peaks, roundoff
+from jaxdp.core.reductions import norm, peak, peaks, roundoff
 from jaxdp.models.base import model
 
 SHRINK = 100
@@ -58,17 +59,18 @@ class Adaptive(Algorithm):
         return jnp.where(bellman.mdp.terminal | ~bellman.mdp.has_end, 0, worst)
 
     def start(self, bellman: Bellman, start: Start) -> _Memory:
-        q, zero = bellman.q(start.value), jnp.int32(0)
-        ahead = bellman.best(q)
+        def read(q: Array, terminal: Array) -> tuple[Array, Array]:
+            return bellman.greedy(q), bellman.rule.best(q, terminal)
+
+        (policy, ahead), zero = bellman.read_q(read, start.value), jnp.int32(0)
         no, unknown = jnp.bool_(False), jnp.array(jnp.inf, ahead.dtype)
-        return _Memory(bellman.greedy(q), ahead, unknown, zero, zero, no)
+        return _Memory(policy, ahead, unknown, zero, zero, no)
 
     def step(self, bellman: Bellman, value: Array, old: _Memory, pace: Pace) -> Step:
         evaluate = _evaluate if sweeps_a_policy(bellman) else _back_up
         value, sweeps = evaluate(bellman, old, pace.goal)
-        q = bellman.q(value)
-        ahead, tied = bellman.best(q), bellman.ties(q)
-        kept = bellman.rule.earned(q, old.policy, bellman.mdp.terminal)
+        read = functools.partial(_improved, bellman, old.turn)
+        ahead, kept, greedy, trial = bellman.read_q(read, value, old.policy)
         fall, rise, gain = peaks(value - ahead, ahead - value, ahead - kept)
         spread = _spread(bellman, fall, rise)
 
@@ -80,19 +82,26 @@ class Adaptive(Algorithm):
             is_slow &= is_settled | (old.sweeps >= DEAR_SOLVES * self.solve_sweeps)
         is_slow |= old.sweeps > _patience(bellman)
 
-        # Where all actions look alike, a fixed choice may never lead to the states whose values
-        # have moved. Taking turns lets those values spread by many states in each evaluation.
-        action = old.turn % len(q)
-        turn = jnp.where(tied[action], action, first(tied))
-        trial = bellman.rule.greedy(q, jnp.arange(len(q))[:, None] == turn[None])
         memory = _Memory(trial, ahead, spread, old.turn + 1, old.sweeps + sweeps, is_static)
-        return Step(value, ahead - value, sweeps + 1, memory, None, bellman.greedy(q), is_slow)
+        return Step(value, ahead - value, sweeps + 1, memory, None, greedy, is_slow)
 
     def successor(self, goal: Array) -> Algorithm:
         return PolicyIteration(goal / 4)
 
     def limit(self, bellman: Bellman) -> int:
         return MOST_ITERATIONS  # It hands over long before.
+
+
+def _improved(
+    bellman: Bellman, turn: Array, q: Array, terminal: Array, policy: Array
+) -> tuple[Array, Array, Array, Array]:
+    """The best of `q`, what the policy earns of it, the greedy policy, and the one to try next."""
+    rule, tied, action = bellman.rule, bellman.ties(q), turn % len(q)
+    greedy = rule.greedy(q, tied)
+    # Where all actions look alike, a fixed choice may never lead to the states whose values
+    # have moved. Taking turns lets those values spread by many states in each evaluation.
+    trial = jnp.where(tied[action], action, greedy) if greedy.ndim == 1 else greedy
+    return rule.best(q, terminal), rule.earned(q, policy, terminal), greedy, trial
 
 
 def sweeps_a_policy(bellman: Bellman) -> bool:

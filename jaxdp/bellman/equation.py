@@ -1,7 +1,8 @@
 """The Bellman equation, `v = T v`, where `(T v)(s) = max_a r(s, a) + gamma E[v(s')]`."""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -49,6 +50,10 @@ class Bellman:
     def q(self, value: Array | None) -> Array:
         """`r + gamma E[value(s')]`, `[A, S]`. None stands for a value of 0, and costs no pass."""
         return self.mdp.rewards if value is None else self.mdp.q(value, self.discount.gamma)
+
+    def read_q(self, read: Callable[..., Any], value: Array | None, *own: Array) -> Any:
+        """`read(q(value), terminal, *own)`, for which a large model never holds all of `q`."""
+        return self.mdp.read_q(read, value, self.discount.gamma, self.mdp.terminal, *own)
 
     def best(self, q: Array) -> Array:
         """The maximum over actions, or whatever the rule puts in its place."""

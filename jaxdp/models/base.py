@@ -200,6 +200,13 @@ class MDP(abc.ABC):
         """`r(s, a) + gamma E[value(s')]`: `[S] -> [A, S]`."""
         return self.rewards + gamma * self.expect(value)
 
+    def read_q(self, read: Callable[..., Any], value: Array | None, gamma: Array, *own: Any) -> Any:
+        """`read(q, *own)`, perhaps a run of states at a time. None stands for a value of 0.
+
+        `read` treats each state by itself. Its arguments and results have states on the last axis.
+        """
+        return read(self.rewards if value is None else self.q(value, gamma), *own)
+
     def backup(self, value: Array, gamma: Array) -> Array:
         """The Bellman backup, `max_a q`: `[S] -> [S]`."""
         return top(self.q(value, gamma))
