@@ -76,7 +76,12 @@ class Padded(NamedTuple):
 def _tally_in_one_pass(probabilities: Array) -> tuple[Array, Array]:
     terms = jnp.where(probabilities >= 0, probabilities, jnp.nan), jnp.int32(probabilities != 0)
     zeros = tuple(np.zeros((), x.dtype) for x in terms)
-    return lax.reduce(terms, zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), (2,))
+    return lax.reduce(terms, zeros, _each_sum, (2,))
+
+
+def _each_sum(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, ...]:
+    # A trace holds this function, and would never equal another trace that held a fresh lambda.
+    return a[0] + b[0], a[1] + b[1]
 
 
 @_tally_in_one_pass.defjvp
