@@ -1,19 +1,21 @@
 """Modified policy iteration that sweeps only while that pays, and then hands over."""
 
+import dataclasses
 import functools
-import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.algorithms.base import MOST_ITERATIONS, Algorithm, Pace, Start, Step
+from jaxdp.algorithms.base import MOST_ITERATIONS, Algorithm, Machine, Pace, Start, Step
+from jaxdp.algorithms.in_place import InPlace, patience
 from jaxdp.algorithms.policy_iteration import PolicyIteration
 from jaxdp.bellman.equation import TIE_ROUNDINGS, Bellman
 from jaxdp.core.lanes import repeat
-from jaxdp.core.reductions import norm, peak, peaks, roundoff
-from jaxdp.models.base import model
+from jaxdp.core.reductions import norm, peaks, roundoff
+from jaxdp.core.sweeping import FIXED_SWEEPS
+from jaxdp.models.base import STATIC, model
 
 SHRINK = 100
 """A policy that may still improve is evaluated until the change has fallen by this factor."""
@@ -27,8 +29,10 @@ STATIC_SHARE = 1 / 8
 SWEEPS_A_TEST = 4, 20
 SWEEPS_A_POLICY = 40
 """A model that mixes well is done in four turns of four sweeps. Later the tests are spread out."""
-PASSES_A_TURN = 32, 256
-"""Backups between two tests where a policy's sweeps are no cheaper. They double at each turn."""
+_LAUNCH_WORK = 2**21
+"""An accelerator backs up this many entries in the time that it takes to launch any sweep."""
+_FIXED_STRIDE = 8
+"""There a test waits for the host, as long as this many sweeps of a larger model take."""
 
 
 class _Memory(NamedTuple):
@@ -48,15 +52,21 @@ class Adaptive(Algorithm):
     solve_sweeps: Array | None = None
     """What a linear solve has been seen to cost, if one has been made."""
 
+    stride: int | None = dataclasses.field(default=None, metadata=STATIC)
+    """A fixed number of sweeps between two tests."""
+
     is_synchronous = True
     gives_policy = True
 
-    def guess(self, bellman: Bellman) -> Array | None:
-        if sweeps_a_policy(bellman):
-            return None
-        # In-place passes gain only from below: from above, a maximum picks the stalest values.
-        worst = -peak(-bellman.mdp.reward_range()[1]) / bellman.discount.complement
-        return jnp.where(bellman.mdp.terminal | ~bellman.mdp.has_end, 0, worst)
+    def suited(self, bellman: Bellman, machine: Machine) -> Algorithm:
+        mdp = bellman.mdp
+        if not machine.is_cpu and mdp.work <= _LAUNCH_WORK:
+            return InPlace(FIXED_SWEEPS)
+        if sweeps_a_policy(bellman) and not (
+            machine.lanes and mdp.backs_up_in_lanes(machine.lanes)
+        ):
+            return self if machine.is_cpu else Adaptive(stride=_FIXED_STRIDE)
+        return InPlace(None if machine.is_cpu else FIXED_SWEEPS)
 
     def start(self, bellman: Bellman, start: Start) -> _Memory:
         def read(q: Array, terminal: Array) -> tuple[Array, Array]:
@@ -67,8 +77,7 @@ class Adaptive(Algorithm):
         return _Memory(policy, ahead, unknown, zero, zero, no)
 
     def step(self, bellman: Bellman, value: Array, old: _Memory, pace: Pace) -> Step:
-        evaluate = _evaluate if sweeps_a_policy(bellman) else _back_up
-        value, sweeps = evaluate(bellman, old, pace.goal)
+        value, sweeps = _evaluate(bellman, old, pace.goal, self.stride)
         read = functools.partial(_improved, bellman, old.turn)
         ahead, kept, greedy, trial = bellman.read_q(read, value, old.policy)
         fall, rise, gain = peaks(value - ahead, ahead - value, ahead - kept)
@@ -80,7 +89,7 @@ class Adaptive(Algorithm):
         if self.solve_sweeps is not None:
             is_settled = gain <= TIE_ROUNDINGS * roundoff(gain) * norm(ahead)
             is_slow &= is_settled | (old.sweeps >= DEAR_SOLVES * self.solve_sweeps)
-        is_slow |= old.sweeps > _patience(bellman)
+        is_slow |= old.sweeps > patience(bellman)
 
         memory = _Memory(trial, ahead, spread, old.turn + 1, old.sweeps + sweeps, is_static)
         return Step(value, ahead - value, sweeps + 1, memory, None, greedy, is_slow)
@@ -110,36 +119,28 @@ def sweeps_a_policy(bellman: Bellman) -> bool:
     return chain.work < bellman.mdp.work
 
 
-def _patience(bellman: Bellman) -> int:
-    """Sweeps after which it hands over in any case: several crossings of a square grid."""
-    return 4 * SLOW_SWEEPS + 16 * math.isqrt(bellman.mdp.num_states)
-
-
 def _spread(bellman: Bellman, fall: Array, rise: Array) -> Array:
     """The size of a change. With no end, the bound extrapolates any common part of it."""
     return jnp.where(bellman.mdp.has_end, jnp.maximum(fall, rise), (fall + rise) / 2)
 
 
-def _back_up(bellman: Bellman, old: _Memory, goal: Array) -> tuple[Array, Array]:
-    """A turn of backups, which improve the policy as they go."""
-    fewest, most = PASSES_A_TURN
-    passes = fewest << jnp.minimum(old.turn, int(math.log2(most // fewest)))
-    return bellman.relax(old.ahead, passes), passes
-
-
-def _evaluate(bellman: Bellman, old: _Memory, goal: Array) -> tuple[Array, Array]:
+def _evaluate(
+    bellman: Bellman, old: _Memory, goal: Array, fixed: int | None
+) -> tuple[Array, Array]:
     """A turn of sweeps under the policy."""
     system = bellman.system(old.policy)
     goal = jnp.maximum(goal / 4, jnp.where(old.is_static, 0, old.spread / SHRINK))
-    stride = jnp.clip(2 * (old.turn - SWEEPS_A_TEST[0]), *SWEEPS_A_TEST)
+    stride = fixed or jnp.clip(2 * (old.turn - SWEEPS_A_TEST[0]), *SWEEPS_A_TEST)
 
     def twice(_: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
         # Two vectors take turns as input and output. With one, XLA copies it after each sweep.
-        between = system.sweep(pair[1])
-        return between, system.sweep(between)
+        between = lax.optimization_barrier(system.sweep(pair[1]))
+        return between, lax.optimization_barrier(system.sweep(between))
 
     def advance(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        previous, value = lax.fori_loop(0, stride // 2, twice, (state[0], state[0]))
+        previous, value = lax.fori_loop(
+            0, stride // 2, twice, (state[0], state[0]), unroll=bool(fixed)
+        )
         return (
             value,
             _spread(bellman, *peaks(previous - value, value - previous)),

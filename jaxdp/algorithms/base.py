@@ -19,6 +19,14 @@ class Start(NamedTuple):
     policy: Array | None
 
 
+class Machine(NamedTuple):
+    """Where a call runs. It is known only when the call is compiled."""
+
+    is_cpu: bool
+    lanes: Any
+    """Under `vmap`, the model with True for each array that the lanes do not share. Else None."""
+
+
 class Pace(NamedTuple):
     """What the loop asks of one step."""
 
@@ -64,6 +72,13 @@ class Algorithm(abc.ABC):
     """Whether its steps fill in `Step.policy`. Its memory must then begin with a greedy policy."""
     needs_rising_start: ClassVar[bool] = False
     """Whether, without a contraction, it converges only from a value with `T v >= v`."""
+
+    def suited(self, bellman: Bellman, machine: Machine) -> "Algorithm":
+        """The algorithm to run in place of this one, for the same answer sooner.
+
+        Another algorithm must hold no arrays.
+        """
+        return self
 
     def guess(self, bellman: Bellman) -> Array | None:
         """The value to start from if the caller gives none."""

@@ -143,10 +143,12 @@ class Accurate(NamedTuple):
     ) -> Array:
         old, unit, bounds, tolerance = Notes.of(notes), roundoff(value), self.bounds, self.tolerance
         # A huge value's rounding must not hide that a small one is still on its way.
-        own = abs(value) + tolerance.unit(old.estimate.scale) + jnp.finfo(value.dtype).tiny
-        fall, rise, depth, height, residual, relative = peaks(
-            -change, change, -value, value, abs(moved), abs(change) / own
+        own = abs(value) + abs(change) + tolerance.unit(old.estimate.scale)
+        own += jnp.finfo(value.dtype).tiny
+        relative, fall, rise, depth, height, residual = peaks(
+            abs(change) / own, -change, change, -value, value, abs(moved), checked=1
         )
+        height = jnp.where(relative < jnp.inf, height, jnp.inf)
         ranges = Ranges(-fall, rise, -depth, height)
         noise = bounds.noise(ranges.scale + residual)
         estimate = bounds.estimate(bounds.widen(ranges, noise))

@@ -67,10 +67,14 @@ def one_hot(action: Array, num_actions: int) -> Array:
     return jnp.arange(num_actions, dtype=action.dtype)[:, None] == action[None]
 
 
-def peaks(*arrays: Array) -> tuple[Array, ...]:
-    """The largest entry of each of these arrays of one shape, in one pass. NaN counts as `inf`."""
+def peaks(*arrays: Array, checked: int | None = None) -> tuple[Array, ...]:
+    """The largest entry of each of these arrays of one shape, in one pass.
+
+    NaN counts as `inf` in the first `checked` of them, by default all. That doubles their cost.
+    """
     # jnp.max can drop a NaN on CPU, which would turn an overflow into a small error bound.
-    clean = tuple(jnp.where(jnp.isnan(x), jnp.inf, x) for x in arrays)
+    clean = tuple(jnp.where(jnp.isnan(x), jnp.inf, x) for x in arrays[:checked])
+    clean += arrays[len(clean) :]
     lowest = tuple(np.array(-np.inf, x.dtype) for x in arrays)
 
     return lax.reduce(clean, lowest, _each_larger, tuple(range(arrays[0].ndim)))

@@ -37,6 +37,8 @@ class Stages:
     platform: str
     wanted: Any
     """The program's result, with True in place of each array that the caller reads."""
+    varies: Any
+    """Under `vmap`, its arguments with True for each array that the lanes do not share."""
     compiled: int | None
     """The rare stages to compile, or None if the flags are concrete."""
     missed: Any = NONE
@@ -86,7 +88,8 @@ class Call(NamedTuple):
 
     def run(self, platform: str, compiled: int | None, *leaves: Any) -> list[Any]:
         """One lane's flat results, and last the stages that it missed."""
-        stages = Stages(platform, jax.tree.unflatten(self.results, self.wanted), compiled)
+        varies = self.arguments.unflatten(map(any, self.batch.varies)) if self.batch.sizes else None
+        stages = Stages(platform, self.results.unflatten(self.wanted), varies, compiled)
         results = self.program(stages, *jax.tree.unflatten(self.arguments, leaves))
         kept = zip(jax.tree.leaves(results), self.wanted, self.shapes, strict=True)
         flat = [x if is_read else jnp.zeros_like(shape) for x, is_read, shape in kept]

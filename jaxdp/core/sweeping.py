@@ -12,11 +12,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-Kernel = Callable[[Any, Array], Array]
-"""One sweep: `kernel(tables, value)`."""
+FIXED_SWEEPS = 32
+"""Between two tests on an accelerator. A test waits for the host as long as ten small sweeps."""
+
+Kernel = Callable[[Any, Any], Any]
+"""One sweep: `kernel(tables, value)`. The value is a vector, or a tuple of them."""
 
 
-def sweeps(kernel: Kernel, tables: Any, value: Array, count: Array | int) -> Array:
+def sweeps(kernel: Kernel, tables: Any, value: Any, count: Array | int) -> Any:
     """`value = kernel(tables, value)`, `count` times. A fixed count needs no wait for the host."""
     if isinstance(count, int) and count <= 1:
         return kernel(tables, value) if count else value
@@ -30,7 +33,7 @@ def sweeps(kernel: Kernel, tables: Any, value: Array, count: Array | int) -> Arr
     return lax.fori_loop(0, count, sweep, value, unroll=unroll or None)
 
 
-def wide_sweeps(kernel: Kernel, tables: Any, value: Array, count: Array | int) -> Array:
+def wide_sweeps(kernel: Kernel, tables: Any, value: Any, count: Array | int) -> Any:
     """`sweeps`, for a kernel that also takes a last axis of lanes on the value and on its tables.
 
     That axis has length 1 in a table which all lanes share. Integer tables do not get it. The
@@ -59,8 +62,15 @@ def _with_lanes_last(kernel: Kernel, fixed: int | None) -> Callable[..., Array]:
         # With one lane XLA would vectorise over that, and not over the states.
         if size == 1 or any(has_lanes and is_index(x) for x, has_lanes in own):
             axes = jax.tree.map(lambda has_lanes: 0 if has_lanes else None, tuple(varies))
-            return jax.vmap(plainly, axes)(tables, value, count), True
-        wide = jnp.broadcast_to(widen(value, varies[1]), (value.shape[-1], size))
-        return plainly(jax.tree.map(widen, tables, varies[0]), wide, count).T, True
+            return jax.vmap(plainly, axes)(tables, value, count), jax.tree.map(
+                lambda _: True, value
+            )
+
+        def spread(x: Array, has_lanes: bool) -> Array:
+            return jnp.broadcast_to(widen(x, has_lanes), (x.shape[-1], size))
+
+        wide = jax.tree.map(widen, tables, varies[0]), jax.tree.map(spread, value, varies[1])
+        end = plainly(*wide, count)
+        return jax.tree.map(jnp.transpose, end), jax.tree.map(lambda _: True, end)
 
     return run

@@ -215,6 +215,16 @@ class MDP(abc.ABC):
         """`count` backups in a row."""
         return sweeps(lambda _, v: self.backup(v, gamma), None, value, count)
 
+    def backs_up_in_lanes(self, varies: Any) -> bool:
+        """Whether under `vmap` a backup of all lanes at once beats sweeps under their policies.
+
+        `varies` is this model with True in place of each array that the lanes do not share.
+        """
+        return False
+
+    relaxes_in_place: ClassVar[bool] = False
+    """Whether a pass of `relax` reads values that it has itself just written."""
+
     def relax(self, value: Array, gamma: Array, count: Array | int) -> Array:
         """`count >= 1` passes of backups, in whichever order gets nearest to V*."""
         return self.backups(value, gamma, count)

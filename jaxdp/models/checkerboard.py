@@ -5,22 +5,36 @@ and then the other carries news two cells in one pass. With an odd number of col
 is the parity of its number, and each half of the pass is again a few shifts of a flat vector.
 """
 
+import functools
+
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxdp.models.stencil import best_move
+from jaxdp.core.sweeping import Kernel, wide_sweeps
+from jaxdp.models.stencil import Stencil, best_move
 
 
-def sweep_worth(
-    worth: Array,
-    can_move: Array,
-    terminal: Array,
-    cell_rewards: Array,
-    slip: Array,
-    gamma: Array,
-    cols: int,
-    count: Array,
-) -> Array:
+@functools.cache
+def _pass(width: int) -> Kernel:
+    def back_up(grid: Stencil, colour: int, own: Array, other: Array) -> Array:
+        padded = jnp.pad(other, [(width, width)] + [(0, 0)] * (other.ndim - 1))
+        begins = (width + (2 * colour + step - 1) // 2 for step in (-width, width, -1, 1))
+        landings = [
+            jnp.where(can[colour], padded[begin : begin + len(own)], own)
+            for can, begin in zip(grid.can_move, begins, strict=True)
+        ]
+        best = best_move(landings, 1 - grid.slip[None], grid.slip[None] / 2)
+        value = jnp.where(grid.terminal[colour], 0, best)
+        return grid.cell_rewards[colour] + grid.gamma[None] * value
+
+    def one_pass(grid: Stencil, both: tuple[Array, Array]) -> tuple[Array, Array]:
+        red = back_up(grid, 0, *both)
+        return red, back_up(grid, 1, both[1], red)
+
+    return one_pass
+
+
+def sweep_worth(grid: Stencil, worth: Array, cols: int, count: Array | int) -> Array:
     """`count` passes over `worth = cell_rewards + gamma * value`, the worth of entering a cell."""
     rows, width = len(worth) // cols, cols | 1
     half = -(-rows * width // 2)
@@ -30,22 +44,6 @@ def sweep_worth(
         flat = jnp.pad(flat, (0, 2 * half - len(flat)))
         return flat[0::2], flat[1::2]
 
-    free = [colours(cells) for cells in can_move]
-    is_terminal, rewards = colours(terminal), colours(cell_rewards)
-
-    def back_up(colour: int, own: Array, other: Array) -> Array:
-        padded = jnp.pad(other, width)
-        begins = (width + (2 * colour + step - 1) // 2 for step in (-width, width, -1, 1))
-        landings = [
-            jnp.where(can[colour], padded[begin : begin + half], own)
-            for can, begin in zip(free, begins, strict=True)
-        ]
-        value = jnp.where(is_terminal[colour], 0, best_move(landings, 1 - slip, slip / 2))
-        return rewards[colour] + gamma * value
-
-    def one_pass(_: Array, both: tuple[Array, Array]) -> tuple[Array, Array]:
-        red = back_up(0, *both)
-        return red, back_up(1, both[1], red)
-
-    both = lax.fori_loop(0, count, one_pass, colours(worth))
+    tables = [colours(x) for x in grid.can_move], colours(grid.terminal), colours(grid.cell_rewards)
+    both = wide_sweeps(_pass(width), Stencil(*tables, *grid[3:]), colours(worth), count)
     return jnp.stack(both, 1).ravel()[: rows * width].reshape(rows, width)[:, :cols].ravel()

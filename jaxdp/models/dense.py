@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,9 @@ from jaxdp.core.checks import Input, check_memory, is_traced
 from jaxdp.core.reductions import is_single, roundoff
 from jaxdp.models.base import MDP, Table, model
 from jaxdp.models.outcomes import Outcomes, outcomes
+
+_FEW_ACTIONS = 8
+"""With no more, gathering a policy's rows costs a good part of the backups that it saves."""
 
 
 @model
@@ -64,6 +68,10 @@ class DenseMDP(Table):
 
     def largest(self, value: Array) -> Array:
         return jnp.where(self.transitions > 0, value[None, None], -jnp.inf).max(-1).T
+
+    def backs_up_in_lanes(self, varies: Any) -> bool:
+        # A shared matrix makes one product for all lanes, where each policy would need its own rows.
+        return not varies.matrix or self.num_actions <= _FEW_ACTIONS
 
     def restrict(self, action: Array) -> MDP:
         rows = self.matrix[jnp.arange(self.num_states) * self.num_actions + action]

@@ -99,18 +99,22 @@ class GridMDP(MDP):
     def backup(self, value: Array, gamma: Array) -> Array:
         return self._best(self.cell_rewards + gamma * value)
 
+    def _stencil(self, gamma: Array) -> stencil.Stencil:
+        return stencil.Stencil(self.can_move, self.terminal, self.cell_rewards, self.slip, gamma)
+
+    relaxes_in_place = True
+
     def relax(self, value: Array, gamma: Array, count: Array | int) -> Array:
-        tables = self.can_move, self.terminal, self.cell_rewards
         worth = self.cell_rewards + gamma * value
-        worth = checkerboard.sweep_worth(worth, *tables, self.slip, gamma, self.cols, count - 1)
-        return self._best(worth)
+        return self._best(
+            checkerboard.sweep_worth(self._stencil(gamma), worth, self.cols, count - 1)
+        )
 
     def backups(self, value: Array, gamma: Array, count: Array | int) -> Array:
-        tables = stencil.Stencil(self.can_move, self.terminal, self.cell_rewards, self.slip, gamma)
         worth = self.cell_rewards + gamma * value
         if isinstance(count, int) and count <= 1:
             return self._best(worth) if count else value
-        worth = wide_sweeps(stencil.worth_sweep(self.cols), tables, worth, count - 1)
+        worth = wide_sweeps(stencil.worth_sweep(self.cols), self._stencil(gamma), worth, count - 1)
         return jnp.where(count > 0, self._best(worth), value)
 
     def reward_range(self) -> tuple[Array, Array]:

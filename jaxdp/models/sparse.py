@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxdp.core.checks import is_traced
 from jaxdp.core.reductions import pick, top, total
+from jaxdp.core.sweeping import wide_sweeps
 from jaxdp.models.base import MDP, STATIC, Table, model
 from jaxdp.models.entries import Entries
 from jaxdp.models.outcomes import Outcomes, outcomes
@@ -21,6 +22,8 @@ from jaxdp.models.sharded import AXIS, LISTS, in_parts, placed
 
 SMALL_TABLE = 2**14
 """With at most this many state-action pairs, compiling matters more than memory traffic."""
+_MOST_UNROLLED = 32
+"""Entries of one state that a kernel reads side by side. More would overrun a core's prefetcher."""
 LIST_FIELDS = ("successors", "probabilities", "payoffs", "done_probabilities")
 """The fields with one number for each transition."""
 
@@ -53,6 +56,18 @@ def _mean(
     zero = jnp.zeros_like(probabilities[0])
     unroll = min(4, max(1, length // 2))
     return lax.fori_loop(0, length, lambda k, sum_: sum_ + terms(k), zero, unroll=unroll)
+
+
+def _backup(tables: tuple[Array, ...], value: Array) -> Array:
+    """A backup as one kernel, in which all but the successors may have a last axis of lanes."""
+    successors, probabilities, rewards, gamma = tables
+
+    def q(action: int) -> Array:
+        terms = zip(probabilities[:, action], successors[:, action], strict=True)
+        mean = functools.reduce(jnp.add, (p * gather(value, there) for p, there in terms))
+        return rewards[action] + gamma[None] * mean
+
+    return functools.reduce(jnp.maximum, map(q, range(len(rewards))))
 
 
 @model
@@ -93,6 +108,19 @@ class SparseMDP(Table):
             return top(jnp.where(probabilities > 0, gather(value, successors), -jnp.inf))
 
         return self._over_lists(rows, value)
+
+    @property
+    def _has_one_kernel(self) -> bool:
+        return type(self) is SparseMDP and self.row_length * self.num_actions <= _MOST_UNROLLED
+
+    def backups(self, value: Array, gamma: Array, count: Array | int) -> Array:
+        if not self._has_one_kernel:
+            return super().backups(value, gamma, count)
+        tables = self.successors, self.probabilities, self.rewards, gamma
+        return wide_sweeps(_backup, tables, value, count)
+
+    def backs_up_in_lanes(self, varies: Any) -> bool:
+        return self._has_one_kernel and not varies.successors
 
     def successors_of(self, state: Array) -> tuple[Array, Array]:
         return self.successors[..., state].T, self.probabilities[..., state].T

@@ -1,7 +1,7 @@
 """The backup of a grid, as shifts of a flat vector. Arrays may have a last axis of lanes."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -13,9 +13,9 @@ from jaxdp.core.sweeping import Kernel
 class Stencil(NamedTuple):
     """The tables of a sweep."""
 
-    can_move: Array
-    terminal: Array
-    cell_rewards: Array
+    can_move: Any
+    terminal: Any
+    cell_rewards: Any
     slip: Array
     gamma: Array
 

@@ -95,6 +95,10 @@ class Stoppable(View):
         inputs = value, gamma, count
         return self._either(lambda: self._backups(*inputs), lambda: self.mdp.backups(*inputs))
 
+    @property
+    def relaxes_in_place(self) -> bool:  # type: ignore[override]
+        return self.mdp.relaxes_in_place
+
     def relax(self, value: Array, gamma: Array, count: Array) -> Array:
         inputs = value, gamma, count
         return self._either(lambda: self._backups(*inputs), lambda: self.mdp.relax(*inputs))

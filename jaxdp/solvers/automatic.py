@@ -2,18 +2,18 @@
 
 from typing import NamedTuple, Unpack
 
-import numpy as np
-
-from jaxdp.algorithms.adaptive import Adaptive, sweeps_a_policy
+from jaxdp.algorithms.adaptive import Adaptive
+from jaxdp.algorithms.base import Algorithm, Machine
 from jaxdp.algorithms.in_order import InOrder
+from jaxdp.algorithms.in_place import InPlace
 from jaxdp.algorithms.policy_iteration import PolicyIteration
 from jaxdp.bellman.equation import Bellman
-from jaxdp.bellman.rules import Maximum
 from jaxdp.certificate.statewise import SHORT_HORIZON
 from jaxdp.core.checks import Checks, Input, is_traced
 from jaxdp.core.discount import Discount
 from jaxdp.core.solution import Solution
-from jaxdp.models.base import MDP
+from jaxdp.core.sweeping import FIXED_SWEEPS
+from jaxdp.models.base import MDP, model
 from jaxdp.models.ordered import with_order
 from jaxdp.solvers import driver
 from jaxdp.solvers.arguments import check_model
@@ -25,6 +25,16 @@ _FEWEST_ORDERED_STATES, _FEWEST_DISCOUNTED_STATES = 2**10, 2**12
 _MOST_ORDERED_WORK = 2**21
 """Ordering costs about as much as thirty sweeps. Beyond this, only a long horizon is worth it."""
 GREEDY_START = "the policy that takes each state's best immediate reward"
+
+
+@model
+class _ExactIfAlone(PolicyIteration):
+    """Alone, a small model's solve is all overhead. Many at once meet a `tol` sooner by sweeps."""
+
+    def suited(self, bellman: Bellman, machine: Machine) -> Algorithm:
+        if machine.lanes is None:
+            return self
+        return InPlace(None if machine.is_cpu else FIXED_SWEEPS)
 
 
 class Choice(NamedTuple):
@@ -51,12 +61,11 @@ def choose_method(mdp: MDP) -> Choice:
             "improvements hardly grows with gamma.",
             GREEDY_START,
         )
-    bellman = Bellman(mdp, Discount.none(mdp.dtype), Maximum(), np.True_)
     return Choice(
         "adaptive policy iteration",
         f"With {size}, an exact evaluation of every policy would cost too much. Each gets only "
         "as many sweeps as pay, and a linear solve takes over if gamma makes them slow.",
-        "V = 0" if sweeps_a_policy(bellman) else "a constant that is surely below V*",
+        "a constant that is surely below V*" if mdp.relaxes_in_place else "V = 0",
     )
 
 
@@ -85,5 +94,7 @@ def solve(mdp: MDP, gamma: Input, **options: Unpack[driver.Options]) -> Solution
     checks = check_model(mdp)
     if (ordered := _ordered(mdp, gamma)) is not None:
         return driver.run(InOrder(), ordered, gamma, checks, **options)
-    algorithm = PolicyIteration() if mdp.num_states <= SMALL_STATES else Adaptive()
+    algorithm: Algorithm = Adaptive()
+    if mdp.num_states <= SMALL_STATES:
+        algorithm = PolicyIteration() if options.get("tol") is None else _ExactIfAlone()
     return driver.run(algorithm, mdp, gamma, checks, **options)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdp.algorithms.base import Algorithm, Start
+from jaxdp.algorithms.base import Algorithm, Machine, Start
 from jaxdp.certificate.statewise import SHORT_HORIZON, Errors
 from jaxdp.core import stages
 from jaxdp.core.checks import Checks, Input, check_count, check_memory, is_traced, on_device
@@ -69,6 +69,8 @@ class Plan(NamedTuple):
 
     def __call__(self, todo: Stages, algorithm: Any, problem: Problem, start: Start) -> Solution:
         """The stages of one call, in order."""
+        lanes = todo.varies and todo.varies[1].mdp
+        algorithm = running.suited(algorithm, problem, Machine(todo.platform == "cpu", lanes))
         near_one = self.may_be_near_one and (problem.near_one is None or problem.near_one)
         if is_episodic := todo.include(_EPISODES, near_one):
             problem, start = self._transformed(todo, algorithm, problem, start)

@@ -5,9 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxdp.algorithms.base import Algorithm, Start
+from jaxdp.algorithms.base import Algorithm, Machine, Start
 from jaxdp.algorithms.loop import Run, iterate
 from jaxdp.bellman.equation import Bellman
 from jaxdp.certificate import ties
@@ -16,6 +17,7 @@ from jaxdp.certificate.stop import Accurate, Notes, Tolerance
 from jaxdp.core.lanes import select
 from jaxdp.core.reductions import near_best, norm, peaks
 from jaxdp.core.solution import Solution, Status, unused
+from jaxdp.core.sweeping import FIXED_SWEEPS
 from jaxdp.episodes.policies import best_actions, ending_policy
 from jaxdp.solvers.problem import (
     CUT_SHORT,
@@ -34,18 +36,16 @@ _LONG_ROWS = 32
 """With more multiply-adds than this for each state, a test costs little beside a sweep."""
 _FEW_STATES = 256
 """Values cross a smaller model in a few dozen sweeps, so the first tests come sooner."""
-ACCELERATOR_INTERVAL = 32
-"""There a test waits for the host, as long as ten small sweeps take. A fixed count is unrolled."""
 
 
 def _stop(problem: Problem, bellman: Bellman, bounds: Bounds, platform: str) -> Accurate:
     states = bellman.mdp.num_states
-    if bellman.mdp.work > _LONG_ROWS * states:
+    if platform != "cpu":
+        intervals = FIXED_SWEEPS, FIXED_SWEEPS
+    elif bellman.mdp.work > _LONG_ROWS * states:
         intervals = 1, 32
-    elif platform == "cpu":
-        intervals = 8 if states <= _FEW_STATES else 16, 64
     else:
-        intervals = ACCELERATOR_INTERVAL, ACCELERATOR_INTERVAL
+        intervals = 8 if states <= _FEW_STATES else 16, 64
     return Accurate(bounds, Tolerance(problem.tol, bounds.reward_size), intervals)
 
 
@@ -65,6 +65,25 @@ def first_value(
         return tamed(start.value, bellman)
     guess = algorithm.guess(bellman)
     return None if guess is None else jnp.where(problem.is_episodic, 0, guess)
+
+
+def suited(algorithm: Algorithm, problem: Problem, machine: Machine) -> Algorithm:
+    """`algorithm.suited`, which reads nothing but shapes."""
+    if type(algorithm).suited is Algorithm.suited:
+        return algorithm
+    leaves, structure = jax.tree.flatten((algorithm, problem))
+    lanes = jax.tree.flatten(machine.lanes)
+    shapes = tuple((np.shape(x), jnp.result_type(x)) for x in leaves)
+    return _suited(structure, shapes, machine.is_cpu, lanes[1], tuple(lanes[0])) or algorithm
+
+
+@functools.lru_cache(maxsize=256)
+def _suited(structure: Any, shapes: Any, is_cpu: bool, model: Any, varies: Any) -> Algorithm | None:
+    def choose(algorithm: Algorithm, problem: Problem) -> Algorithm | None:
+        chosen = algorithm.suited(problem.bellman(), Machine(is_cpu, model.unflatten(varies)))
+        return None if chosen is algorithm else chosen
+
+    return jax.eval_shape(choose, *structure.unflatten(jax.ShapeDtypeStruct(*x) for x in shapes))
 
 
 @functools.partial(jax.jit, static_argnames=("rows", "platform"))
