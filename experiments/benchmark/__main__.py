@@ -1,7 +1,6 @@
 """`python -m experiments.benchmark`."""
 
-import typer
-
 from experiments.benchmark.command import main
 
-typer.run(main)
+if __name__ == "__main__":
+    main()

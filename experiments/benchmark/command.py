@@ -1,35 +1,36 @@
 """The benchmark's command. See docs/performance.md."""
 
+import argparse
 import contextlib
 import importlib
 import importlib.metadata
 import os
+import pkgutil
 import platform
 from pathlib import Path
-from typing import Annotated, Any, Literal
-
-import typer
+from typing import Any
 
 from experiments.benchmark import versus
 from experiments.benchmark.isolation import isolated
 from experiments.benchmark.workloads import WORKLOADS
 
-Suite = Literal["peers", "costs", "scale", "methods", "chains", "device"]
-_SUITES = "experiments.benchmark.suites"
+_SUITES = [found.name for found in pkgutil.iter_modules([str(Path(__file__).with_name("suites"))])]
 
 
-def _runs(suite: Suite) -> list[Any]:
+def _runs(suite: str, folder: Path | None) -> list[Any]:
     """Imported late: a peer's process imports this module too, and must not load JAX."""
-    return [] if suite == "peers" else importlib.import_module(f"{_SUITES}.{suite}").RUNS
+    module = importlib.import_module(f"{__package__}.suites.{suite}")
+    return module.RUNS if hasattr(module, "RUNS") else module.runs(folder)
 
 
 def _device() -> str:
-    return importlib.import_module("jaxdp.cli.runtime").describe_devices()
+    jax = importlib.import_module("jax")
+    return f"{jax.device_count()} x {jax.devices()[0].device_kind}"
 
 
 def _environment() -> str:
     versions = []
-    for package in ("jaxdp-solver", "jax", "quantecon", "mdpsolver", "mdpax"):
+    for package in ("jaxdp-solver", "jax", "quantecon", "mdpsolver", "mdpax", "stormpy"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions.append(f"{package} {importlib.metadata.version(package)}")
     cpu = platform.processor() or platform.machine()
@@ -39,18 +40,14 @@ def _environment() -> str:
     return f"{machine}; Python {platform.python_version()}, {', '.join(versions)}"
 
 
-def main(
-    suite: Annotated[
-        Suite, typer.Argument(help="What to measure. `device` also runs `peers`.")
-    ] = "peers",
-    only: Annotated[
-        list[str] | None, typer.Option(help=f"Run only these of {', '.join(WORKLOADS)}.")
-    ] = None,
-    out: Path = Path("results", "benchmark"),
-) -> None:
+def main() -> None:
     """Measure jaxdp on whichever device JAX has, and write a table in Markdown."""
-    if unknown := set(only or []) - set(WORKLOADS):
-        raise typer.BadParameter(f"there is no workload {min(unknown)}")
+    parser = argparse.ArgumentParser("python -m experiments.benchmark", description=main.__doc__)
+    parser.add_argument("suite", nargs="?", default="peers", choices=["peers", *_SUITES])
+    parser.add_argument("folder", nargs="?", type=Path, help="for protocols, the QVBS files")
+    parser.add_argument("--only", action="append", choices=list(WORKLOADS), help="for peers")
+    parser.add_argument("--out", type=Path, default=Path("results", "benchmark"))
+    suite, folder, only, out = vars(parser.parse_args()).values()
     out.mkdir(parents=True, exist_ok=True)
     text: list[str] = []
 
@@ -60,12 +57,12 @@ def main(
         (out / f"{suite}.md").write_text("\n".join(text) + "\n", encoding="utf-8")
 
     emit(_environment(), "")
-    if runs := _runs(suite):
+    if suite != "peers":
         emit(["run", "result"], ["---"] * 2)
-        for run in runs:
+        for run in _runs(suite, folder):
             emit(*map(list, isolated(run).items()))
         emit("")
-    if suite in ("peers", "device"):
+    else:
         emit(versus.HEADER, ["---"] * len(versus.HEADER))
         rows, notes = [], [""]
         for name in only or WORKLOADS:

@@ -21,6 +21,7 @@ from experiments.benchmark.workloads import (
     GridSweep,
     Inventory,
     Lists,
+    ModelSweep,
     Stored,
     Workload,
     grid,
@@ -28,6 +29,8 @@ from experiments.benchmark.workloads import (
 )
 
 Solve = Callable[[], tuple[float, np.ndarray]]
+Listed = GridSweep | ModelSweep | Grid | Stored
+"""The workloads that a peer is given as arrays."""
 
 
 class Contender(NamedTuple):
@@ -63,6 +66,45 @@ def build_model(workload: Grid | Stored | Inventory, **options: Any) -> Any:
     return jaxdp.sparse_mdp(next_states, probabilities, rewards, **options)
 
 
+def _grid_sweep(method: str, workload: GridSweep) -> Callable[[], Any]:
+    import jax
+    import jax.numpy as jnp
+
+    import jaxdp
+
+    side, axes = workload.side, workload.axes
+    next_states, _, rewards = grid(side, 0)
+    solver = jaxdp.solve if "solve" in method else jaxdp.value_iteration
+
+    def values(gamma: Any, slip: Any) -> Any:
+        if "lists" in method:
+            chances = jnp.stack([1 - slip, slip / 2, slip / 2])
+            chances = jnp.broadcast_to(chances, np.shape(next_states))
+            return solver(jaxdp.sparse_mdp(next_states, chances, rewards), gamma, tol=TOL).value
+        return solver(jaxdp.envs.gridworld(side, side, slip=slip), gamma, tol=TOL).value
+
+    if method == "plain vmap":
+        plain = jax.jit(jax.vmap(jax.vmap(values, (None, 0)), (0, None)))
+        return functools.partial(plain, *axes.values())
+    return functools.partial(jaxdp.sweep, jax.jit(values), axes)
+
+
+def _model_sweep(workload: ModelSweep) -> Callable[[], Any]:
+    import jax
+
+    import jaxdp
+
+    models = [jaxdp.sparse_mdp(*lists) for lists in workload.models()]
+    stack = jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *models))
+
+    def values(number: Any, gamma: Any) -> Any:
+        mdp = models[0] if len(models) == 1 else jax.tree.map(lambda x: x[number], stack)
+        return jaxdp.solve(mdp, gamma, tol=TOL).value
+
+    axes = {"number": np.arange(len(models)), "gamma": workload.gammas}
+    return functools.partial(jaxdp.sweep, jax.jit(values), axes)
+
+
 def _jaxdp(method: str, workload: Workload) -> Solve:
     import jax
 
@@ -71,18 +113,9 @@ def _jaxdp(method: str, workload: Workload) -> Solve:
     jax.config.update("jax_enable_x64", True)
     call: Callable[[], Any]
     if isinstance(workload, GridSweep):
-        side, axes = workload.side, workload.axes
-
-        def values(gamma: Any, slip: Any) -> Any:
-            gridworld = jaxdp.envs.gridworld(side, side, slip=slip)
-            return jaxdp.value_iteration(gridworld, gamma, tol=TOL).value
-
-        plain = jax.jit(jax.vmap(jax.vmap(values, (None, 0)), (0, None)))
-        sweeps = {
-            "sweep": lambda: jaxdp.sweep(values, axes),
-            "plain vmap": lambda: plain(*axes.values()),
-        }
-        call = sweeps[method]
+        call = _grid_sweep(method, workload)
+    elif isinstance(workload, ModelSweep):
+        call = _model_sweep(workload)
     else:
         # Tabulating a function model is part of solving it, so that goes on the clock.
         stored = None if isinstance(workload, Inventory) else build_model(workload)
@@ -102,7 +135,7 @@ def _jaxdp(method: str, workload: Workload) -> Solve:
 
 
 @functools.cache
-def _quantecon_models(dense: bool, workload: GridSweep | Grid | Stored) -> list[Any]:
+def _quantecon_models(dense: bool, workload: Listed) -> list[Any]:
     from quantecon.markov import DiscreteDP
     from scipy import sparse
 
@@ -125,7 +158,7 @@ def _quantecon_models(dense: bool, workload: GridSweep | Grid | Stored) -> list[
     return [build(*problem) for problem in workload.problems()]
 
 
-def _quantecon(method: str, dense: bool, workload: GridSweep | Grid | Stored) -> Solve:
+def _quantecon(method: str, dense: bool, workload: Listed) -> Solve:
     models = _quantecon_models(dense, workload)
 
     def solve() -> tuple[float, np.ndarray]:
@@ -139,7 +172,7 @@ def _quantecon(method: str, dense: bool, workload: GridSweep | Grid | Stored) ->
 
 
 @functools.cache
-def _mdpsolver_rows(workload: GridSweep | Grid | Stored) -> list[tuple[dict[str, Any], float]]:
+def _mdpsolver_rows(workload: Listed) -> list[tuple[dict[str, Any], float]]:
     converted: dict[int, dict[str, Any]] = {}
     problems = list(workload.problems())
     for lists, _ in problems:
@@ -151,7 +184,7 @@ def _mdpsolver_rows(workload: GridSweep | Grid | Stored) -> list[tuple[dict[str,
     return [(converted[id(lists)], gamma) for lists, gamma in problems]
 
 
-def _mdpsolver_models(workload: GridSweep | Grid | Stored) -> list[Any]:
+def _mdpsolver_models(workload: Listed) -> list[Any]:
     import mdpsolver
 
     models = []
@@ -164,9 +197,7 @@ def _mdpsolver_models(workload: GridSweep | Grid | Stored) -> list[Any]:
 _unsolved_models = functools.cache(_mdpsolver_models)
 
 
-def _mdpsolver(
-    algorithm: str, update: str, parallel: bool, workload: GridSweep | Grid | Stored
-) -> Solve:
+def _mdpsolver(algorithm: str, update: str, parallel: bool, workload: Listed) -> Solve:
     unsolved = [_unsolved_models(workload)]
     options = {
         "algorithm": algorithm,
@@ -226,9 +257,10 @@ def _mdpax(method: str, workload: Inventory) -> Solve:
 
 def ours(workload: Workload) -> list[Contender]:
     """The call whose time is reported, and then any other that is shown beside it."""
-    methods = {GridSweep: ["sweep", "plain vmap"], Inventory: ["solve", "matrix-free"]}.get(
-        type(workload), ["solve"]
-    )
+    methods = {
+        GridSweep: ["sweep", "plain vmap", "solve", "solve on lists"],
+        Inventory: ["solve", "matrix-free"],
+    }.get(type(workload), ["solve"])
     return [Contender("jaxdp", method, functools.partial(_jaxdp, method)) for method in methods]
 
 

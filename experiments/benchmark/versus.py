@@ -77,13 +77,23 @@ def seconds(time: float) -> str:
     return f"{time * 1e3:.3g} ms" if time < 0.9995 else f"{time:.3g} s"
 
 
-HEADER = ["workload", "warm", "first call", "peers", "ratio", "difference", "peak memory"]
+HEADER = [
+    "workload",
+    "warm",
+    "first call",
+    "peers",
+    "ratio",
+    "first call's",
+    "difference",
+    "peak memory",
+]
 
 
 def cells(row: Row) -> list[str]:
     """A line of the table."""
     peers = "; ".join(f"{name} {seconds(peer.best)}" for name, peer in row.peers.items())
-    compared = [peers, f"{row.ratio:.3g}x", f"{row.difference:.0e}"] if peers else ["none", "", ""]
+    ratios = (f"{row.ratio * share:.3g}x" for share in (1, row.ours.best / row.ours.first))
+    compared = [peers, *ratios, f"{row.difference:.0e}"] if peers else ["none", "", "", ""]
     return [
         row.name,
         seconds(row.ours.best),

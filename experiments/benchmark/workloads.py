@@ -32,9 +32,9 @@ def grid(side: int, slip: float) -> Lists:
     )
 
 
-def random_sparse(states: int, actions: int, successors: int) -> Lists:
+def random_sparse(states: int, actions: int, successors: int, seed: int = 0) -> Lists:
     """Uniform successors with Dirichlet(1) weights, and rewards in [0, 1)."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     weights = rng.standard_exponential((states, actions, successors))
     weights /= weights.sum(-1, keepdims=True)
     next_states = rng.integers(states, size=weights.shape, dtype=np.int32)
@@ -47,6 +47,45 @@ def random_dense(states: int, actions: int) -> Lists:
     return Lists(
         None, rng.dirichlet(np.ones(states), (states, actions)), rng.random((states, actions))
     )
+
+
+def rainy_taxi() -> list[Lists]:
+    """Gymnasium's Taxi in the rain, with one more state that absorbs its ends."""
+    import gymnasium  # noqa: PLC0415, only this workload needs it
+
+    table = gymnasium.make("Taxi-v4", is_rainy=True).unwrapped.P  # type: ignore[attr-defined]
+    end = len(table)
+    lists = Lists(np.full((end + 1, 6, 3), end), np.zeros((end + 1, 6, 3)), np.zeros((end + 1, 6)))
+    assert lists.next_states is not None
+    lists.probabilities[end, :, 0] = 1
+    for state, action in np.ndindex(end, 6):
+        for k, (chance, following, reward, done) in enumerate(table[state][action]):
+            lists.next_states[state, action, k] = end if done else following
+            lists.probabilities[state, action, k] = chance
+            lists.rewards[state, action] += chance * reward
+    return [lists]
+
+
+def seeded_models() -> list[Lists]:
+    """64 small random models."""
+    return [random_sparse(200, 5, 5, seed) for seed in range(64)]
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSweep:
+    """Every value of some models of one shape, over a number of gammas."""
+
+    models: Callable[[], list[Lists]]
+    count: int
+
+    @property
+    def gammas(self) -> np.ndarray:
+        """The settings."""
+        return np.linspace(0.5, 0.999, self.count)
+
+    def problems(self) -> Iterator[tuple[Lists, float]]:
+        """Each setting's model and gamma, in the order of a sweep's results."""
+        return ((lists, float(gamma)) for lists in self.models() for gamma in self.gammas)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,11 +142,13 @@ class Inventory:
     gamma: float = 0.99
 
 
-Workload = GridSweep | Stored | Grid | Inventory
+Workload = GridSweep | ModelSweep | Stored | Grid | Inventory
 
 WORKLOADS: dict[str, Workload] = {
     "sweep-small": GridSweep(4, 64),
     "sweep-mid": GridSweep(32, 32),
+    "sweep-taxi": ModelSweep(rainy_taxi, 512),
+    "sweep-seeds": ModelSweep(seeded_models, 32),
     "grid-million": Grid(1000, 0.1, 0.99),
     "grid-as-sparse": Stored(functools.partial(grid, 300, 0.1), 0.999),
     "random-sparse": Stored(functools.partial(random_sparse, 10**5, 8, 8), 0.99),

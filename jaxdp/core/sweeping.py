@@ -19,11 +19,12 @@ Kernel = Callable[[Any, Any], Any]
 """One sweep: `kernel(tables, value)`. The value is a vector, or a tuple of them."""
 
 
-def sweeps(kernel: Kernel, tables: Any, value: Any, count: Array | int) -> Any:
+def sweeps(
+    kernel: Kernel, tables: Any, value: Any, count: Array | int, unroll: bool = False
+) -> Any:
     """`value = kernel(tables, value)`, `count` times. A fixed count needs no wait for the host."""
     if isinstance(count, int) and count <= 1:
         return kernel(tables, value) if count else value
-    unroll = isinstance(count, int)
 
     def sweep(_: Array, value: Array) -> Array:
         new = kernel(tables, value)
@@ -37,7 +38,7 @@ def wide_sweeps(kernel: Kernel, tables: Any, value: Any, count: Array | int) -> 
     """`sweeps`, for a kernel that also takes a last axis of lanes on the value and on its tables.
 
     That axis has length 1 in a table which all lanes share. Integer tables do not get it. The
-    kernel must capture no arrays.
+    kernel must be small, as a fixed count is unrolled, and must capture no arrays.
     """
     fixed = count if isinstance(count, int) else None
     return _with_lanes_last(kernel, fixed)(tables, value, count if fixed is None else None)
@@ -46,7 +47,9 @@ def wide_sweeps(kernel: Kernel, tables: Any, value: Any, count: Array | int) -> 
 @functools.cache
 def _with_lanes_last(kernel: Kernel, fixed: int | None) -> Callable[..., Array]:
     def plainly(tables: Any, value: Array, count: Array | None) -> Array:
-        return sweeps(kernel, tables, value, fixed if count is None else count)  # type: ignore[arg-type]
+        return sweeps(
+            kernel, tables, value, fixed if count is None else count, unroll=count is None
+        )  # type: ignore[arg-type]
 
     run = jax.custom_batching.custom_vmap(plainly)
 

@@ -61,7 +61,7 @@ def million_settings() -> Figures:
         return jaxdp.value_iteration(jaxdp.envs.gridworld(4, 4, slip=slip), gamma, tol=TOL).value[0]
 
     axes = {"gamma": np.linspace(0.5, 0.999, 1000), "slip": np.linspace(0, 0.5, 1000)}
-    time = warm(partial(jaxdp.sweep, start_value, axes))
+    time = warm(partial(jaxdp.sweep, jax.jit(start_value), axes))
     return {"sweep of 10^6 settings": f"{seconds(time)}; {peak()}"}
 
 
