@@ -63,7 +63,9 @@ def _with_lanes_last(kernel: Kernel, fixed: int | None) -> Callable[..., Array]:
 
         own = zip(jax.tree.leaves((tables, count)), jax.tree.leaves(varies[::2]), strict=True)
         # With one lane XLA would vectorise over that, and not over the states.
-        if size == 1 or any(has_lanes and is_index(x) for x, has_lanes in own):
+        # An accelerator gains only by sharing indices, and would else transpose every sweep.
+        is_stencil = fixed and not any(map(is_index, jax.tree.leaves(tables)))
+        if size == 1 or is_stencil or any(has_lanes and is_index(x) for x, has_lanes in own):
             axes = jax.tree.map(lambda has_lanes: 0 if has_lanes else None, tuple(varies))
             return jax.vmap(plainly, axes)(tables, value, count), jax.tree.map(
                 lambda _: True, value
