@@ -46,6 +46,31 @@ def highest(mdp: MDP, rate: Array) -> Array:
     return peak(jnp.where(mdp.available & (mdp.ending > 0), 0, rate))
 
 
+def lasting(mdp: MDP, rate: Array, enough: Array, active: Array) -> Array:
+    """The rates, with `-inf` for pairs that cannot recur, as far as any exceeds `enough[S]`.
+
+    A huge reward that is paid once leaves a huge rounding in its rate. Label each state with the
+    largest excess that it can reach. An action that may lead to a lower label has no way back.
+    """
+
+    def own(kept: Array) -> Array:
+        return top(jnp.where(kept, rate - enough[None], 0)).clip(min=0)
+
+    def advance(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        kept, label, _ = state
+        ahead = jnp.maximum(label, top(jnp.where(kept, mdp.largest(label), 0)))
+        is_spreading = (ahead != label).any()
+        leaves = ~is_spreading & kept & (-mdp.largest(-label) < label[None])
+        kept &= ~leaves
+        return kept, jnp.where(is_spreading, ahead, own(kept)), is_spreading | leaves.any()
+
+    def unfinished(n: Array, state: tuple[Array, Array, Array]) -> Array:
+        return state[2] & (state[1] > 0).any() & (n < _FEWEST_RAISES)
+
+    stays = mdp.available & (mdp.ending == 0)
+    return jnp.where(repeat(unfinished, advance, (stays, own(stays), active))[0], rate, -jnp.inf)
+
+
 def ceiling(mdp: MDP, policy: Array, gains: Array, rate: Array, active: Array) -> Array:
     """`[S]`, a bound for each state. It is tight if the policy is optimal and has these gains."""
     common = jnp.full_like(gains, highest(mdp, rate))

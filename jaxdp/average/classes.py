@@ -16,8 +16,8 @@ from jaxdp.linear.solver import DIRECT_STATES
 from jaxdp.models.base import MDP
 from jaxdp.models.entries import has_entries
 
-_FAINT = {"float64": 2.0**-30, "float32": 2.0**-13}
-"""One over a horizon that is long, and yet leaves a value seven digits, or in float32 three."""
+_FAINT = {"float64": 2.0**-30, "float32": 2.0**-18}
+"""One over a horizon that is long, and yet leaves a value seven digits, or in float32 two."""
 _ROUGHLY = 2.0**-6
 """Visits that are right to this share tell which states are visited often."""
 

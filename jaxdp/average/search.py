@@ -212,8 +212,9 @@ def sharpen(task: Task, found: Found) -> Found:
         errors = paying(mdp, left)
         rate = bounds.above(bounds.rates(errors, run.value[1]), gains[None])
         bounding = task.active & ((n == _UPPER) | (n == _LOWER))
-        bound = bounds.ceiling(errors, old.policy, gains, rate, bounding)
         allowed = task.allowed(jnp.zeros_like(gains), gains)
+        rate = bounds.lasting(errors, rate, gains + NEGLIGIBLE * allowed, bounding)
+        bound = bounds.ceiling(errors, old.policy, gains, rate, bounding)
         is_better = (n == _UPPER) & (run.value[0] > NEGLIGIBLE * allowed).any()
         new = old._replace(
             policy=jnp.where(is_better, policy, old.policy),

@@ -28,6 +28,7 @@ class Solved(NamedTuple):
     ok: Array
     """Whether the request was met."""
     sweeps: Array
+    """The work done, which is 0 if an elimination declined."""
 
 
 class LinearSolver(Protocol):

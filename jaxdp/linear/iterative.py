@@ -122,7 +122,9 @@ def iteration(request: Request, *, transpose: bool, helper: LinearSolver | None 
             request._replace(effort=effort),
         )
         point = new.point._replace(x=jnp.where(solved.ok, solved.x, x))
-        outcome = new.sweeps + solved.sweeps, new.finished | solved.ok, new.ok | solved.ok
+        # An elimination that ran and failed has overflowed, and no more rounds would help.
+        finished = new.finished | (solved.sweeps > 0)
+        outcome = new.sweeps + solved.sweeps, finished, new.ok | solved.ok
         return _Round(point, new.error_before, *outcome)
 
     unknown = jnp.array(jnp.inf, b.dtype)

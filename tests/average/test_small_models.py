@@ -91,6 +91,7 @@ def test_the_first_of_tied_actions_is_taken():
     [
         ([(1, {0: 1 - 1e-6, 1: 1e-6})], [(0, {1: 1 - 1e-6, 0: 1e-6})]),
         ([(1, {0: 1})], [(2, {1: 1})], [(-1e6, {0: 1})]),
+        ([(-1, {0: 1})], [(1e30, {0: 0.3, 1: 0.3, 2: 0.4})], [(-1e29, {0: 0.9, 1: 0.1})]),
         ([(1e9, {0: 1})], [(1e-3, {2: 1})], [(2e-3, {1: 0.5, 2: 0.5})]),
         # Two pairs, whose biases are too large to hold the differences within a pair.
         (

@@ -69,7 +69,7 @@ class _Ways:
     def sweeps(self) -> int:
         """The multiply-adds of the cheapest factors, in sweeps."""
         plan = self._plan if self._groups is None else self._groups[2]
-        return min(math.ceil(plan.work / (self.matrix.moves.nnz + self.matrix.size)), _MOST_SWEEPS)
+        return min(1 + int(plan.work / (self.matrix.moves.nnz + self.matrix.size)), _MOST_SWEEPS)
 
     def answers(self, b: np.ndarray, transpose: bool, effort: float) -> Iterator[np.ndarray | None]:
         """What each way within this effort finds, cheapest first. None is a failure."""
