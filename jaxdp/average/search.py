@@ -13,7 +13,7 @@ from jaxdp.algorithms.loop import Run, iterate
 from jaxdp.algorithms.policy_iteration import PolicyIteration
 from jaxdp.average import bounds
 from jaxdp.average.classes import faint_discount
-from jaxdp.average.equation import AverageBellman, paying, undiscounted
+from jaxdp.average.equation import AverageBellman, paying, slopes, undiscounted
 from jaxdp.bellman.equation import Bellman
 from jaxdp.bellman.rules import Maximum
 from jaxdp.certificate.bounds import rounded_up
@@ -180,6 +180,17 @@ _MOST_CORRECTIONS = 32
 """These change only actions that were within rounding of the best, and the bound holds anyway."""
 
 
+def _may_be_optimal(mdp: MDP, found: Found) -> Array:
+    """`[A, S]`, the policy's pairs and those that the interval cannot tell from them.
+
+    A state's own scale is the least mean of |reward| among these. The policy's alone would let
+    large rewards excuse the very error by which they were chosen.
+    """
+    keeps_gain = slopes(mdp, found.high)[0] >= (found.low - found.high)[None]
+    keeps_rate = bounds.rates(mdp, found.value[1]) >= (2 * found.low - found.high)[None]
+    return (keeps_gain & keeps_rate) | one_hot(found.policy, mdp.num_actions)
+
+
 @jax.jit
 def sharpen(task: Task, found: Found) -> Found:
     """A bound for each state, and one that does not grow with the bias.
@@ -204,7 +215,7 @@ def sharpen(task: Task, found: Found) -> Found:
                 _only(old.policy, mdp.rewards),
                 left,
             ],
-            _only(old.policy, mdp.gross_rewards),
+            jnp.where(_may_be_optimal(mdp, old), -(mdp.gross_rewards), -jnp.inf),
         )
         active = task.active & ((n != _AGAIN) | is_stale)
         run, policy = _improved(mdp, rewards, old, active, _MOST_CORRECTIONS)
@@ -227,4 +238,4 @@ def sharpen(task: Task, found: Found) -> Found:
 
     start = found, jnp.bool_(False), found.low
     found, _, own = lax.fori_loop(_UPPER, _SCALE + 1, one_pass, start)
-    return found.judged(task, jnp.fmax(own, abs(found.gains)))
+    return found.judged(task, jnp.fmax(-own, abs(found.gains)))
