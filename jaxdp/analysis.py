@@ -145,7 +145,8 @@ def occupancy(
         gamma: the discount, in [0, 1].
         start: a distribution `[S]` or one state; by default the model's.
         horizon: as in `evaluate_policy`. The result is then `[H, S, A]`, and row t is the chance
-            of each pair in period t, times `gamma ** t`.
+            of each pair in period t, times `gamma ** t`. Bad traced input in one period makes it
+            NaN from there on.
 
     >>> grid = jaxdp.envs.gridworld(4, 4)
     >>> float(jaxdp.occupancy(grid, jaxdp.solve(grid, 1.0).policy, 1.0).sum())
@@ -213,13 +214,13 @@ def _forward(
 ) -> tuple[Array, Array]:
     def advance(chances: Array, t: Array) -> tuple[Array, tuple[Array, Array]]:
         mdp, policy, valid = periods.at(t)
-        chances, chain = jnp.where(mdp.terminal, 0, chances), follow(mdp, policy)
+        chances = jnp.where(is_valid & valid, jnp.where(mdp.terminal, 0, chances), jnp.nan)
+        chain = follow(mdp, policy)
         push = linear.transposed(lambda x: chain.expect(x)[0], chances)
-        return gamma * push(chances), ((chances[None] * _weights(policy, mdp)).T, valid)
+        return gamma * push(chances), (chances[:, None] * _weights(policy, mdp).T, valid)
 
     start = periods.model(0).start if start is None else start
-    counts, valid = lax.scan(jax.checkpoint(advance, prevent_cse=False), start, periods.times)[1]
-    return jnp.where(is_valid & valid.all(), counts, jnp.nan), valid
+    return lax.scan(jax.checkpoint(advance, prevent_cse=False), start, periods.times)[1]
 
 
 def regret(

@@ -72,6 +72,13 @@ def test_posterior_sampling_learns_where_greed_does_not(run):
 
 
 @pytest.mark.exhaustive
+def test_optimism_and_posterior_sampling_both_stop_losing(run):
+    for regret in run("optimism", steps=30_000, seeds=2).values():
+        # Staying at the bank would lose over 0.4 in every step.
+        assert (regret[:, -1] - regret[:, 49]).mean() < regret[:, 49].mean() / 2 < 0.1 * 15_000
+
+
+@pytest.mark.exhaustive
 def test_inverse_rl_recovers_the_rewards(run):
     true, learned, _ = run("inverse_rl", demonstrations=1000, updates=120)
     assert np.corrcoef(true.ravel(), learned.ravel())[0, 1] > 0.95

@@ -23,6 +23,9 @@ from jaxdp.models.base import MDP, STATIC, Table, model
 from jaxdp.models.chain import Chain
 from jaxdp.models.sparse import SparseMDP, gather
 
+BLOCK_ENTRIES, _FEWEST_STATES = 32_000, 64
+"""A backup ranks about this many outcomes at a time, which stay in the cache while it does. With a
+power of two they would compete for the same cache lines."""
 PAIRWISE = 512
 """Up to this many outcomes, comparing all pairs in vector instructions is faster than sorting
 each row."""
@@ -118,33 +121,49 @@ class RobustMDP(Table):
         # misplaces at most four times that mass. The mean adds 2 n + 8, and the ranking 12.
         return ((6 * self.most_possible + 28) * roundoff(self.start)).astype(self.dtype)
 
+    def _lookup(self, value: Array) -> tuple[Array, Array]:
+        """The successors, and the values that they index."""
+        padded = value if self.done is None else jnp.pad(value, (0, 1))
+        return self.targets(self._sign * value), padded
+
     def _there(self, value: Array) -> tuple[Array, Array]:
         """The successors, and their values."""
-        successors = self.targets(self._sign * value)
-        there = gather(value if self.done is None else jnp.pad(value, (0, 1)), successors)
-        return successors, there
-
-    def _keys(self, worth: Array) -> Array:
-        """What nature minimises. The barrier keeps XLA from gathering again for each comparison."""
-        return lax.optimization_barrier(self._sign * worth)
+        successors, padded = self._lookup(value)
+        return successors, gather(padded, successors)
 
     @property
     def _sign(self) -> int:
         return -1 if self.optimistic else 1
 
-    def q(self, value: Array, gamma: Array) -> Array:
+    def _q(self, there: Array, gamma: Array) -> Array:
         sign = self._sign
-        there = self._there(value)[1]
         if self.payoffs is None:
-            return self.rewards + gamma * sign * self.lowest_mean(self._keys(there))
+            return self.rewards + gamma * sign * self.lowest_mean(sign * there)
         worth = self.payoffs + _rounded(gamma * there)
-        return jnp.where(self.available, sign * self.lowest_mean(self._keys(worth)), -jnp.inf)
+        return jnp.where(self.available, sign * self.lowest_mean(sign * worth), -jnp.inf)
+
+    def q(self, value: Array, gamma: Array) -> Array:
+        successors, padded = self._lookup(value)
+        size = max(BLOCK_ENTRIES * self.num_states // self.work, _FEWEST_STATES)
+        if successors.shape[-1] <= size:
+            return self._q(gather(padded, successors), gamma)
+        whole = dataclasses.replace(self, successors=successors)
+
+        def add_block(i: Array, q: Array) -> Array:
+            def cut(x: Array) -> Array:  # The last block is moved back to fit.
+                return lax.dynamic_slice_in_dim(x, i * size, size, -1) if x.ndim > 1 else x
+
+            block = jax.tree.map(cut, whole)
+            there = lax.map(lambda states: gather(padded, states), block.successors)
+            return lax.dynamic_update_slice_in_dim(q, block._q(there, gamma), i * size, 1)
+
+        return lax.fori_loop(0, -(-self.num_states // size), add_block, self.rewards)
 
     def at(self, value: Array, gamma: Array) -> MDP:
         (successors, keys), rewards = self._there(value), self.rewards
         if self.payoffs is not None:  # Differences keep the digits that tell the outcomes apart.
             keys = self.payoffs + _rounded(gamma * (keys - value[None, None]))
-        chances = self.lowest(self._keys(keys))
+        chances = self.lowest(self._sign * keys)
         if self.payoffs is not None:
             rewards = jnp.where(self.available, total(chances * self.payoffs), -jnp.inf)
         is_done = jnp.broadcast_to(successors == self.num_states, chances.shape)

@@ -22,6 +22,7 @@ from jaxdp.core.checks import (
     namespace,
     sum_tolerance,
 )
+from jaxdp.core.reductions import first, pick
 from jaxdp.core.solution import ConvergenceWarning, Solution, Status
 from jaxdp.models.base import MDP
 
@@ -113,8 +114,9 @@ def check_choices(checks: Checks, name: str, policy: Input, mdp: MDP, has_chance
     terminal, available = choices(mdp)
     num_actions, xp = mdp.num_actions, namespace(policy, terminal, available)
     each = (None,) * (policy.ndim - 1 - has_chances)
-    terminal, available = terminal[each], available.T[each]
-    spare = xp.argmax(available, axis=-1)
+    # Traced checks may run in every period of a loop, where XLA's argmax and gather would show.
+    spare = (np.argmax(available, axis=0) if xp is np else first(available))[each]
+    terminal, by_action, available = terminal[each], available, available.T[each]
 
     def place(*at: int) -> str:
         return f"at state {at[-1]}" + (f" in period {at[0]}" if each else "")
@@ -130,7 +132,7 @@ def check_choices(checks: Checks, name: str, policy: Input, mdp: MDP, has_chance
         )
         action = xp.where(exists & ~terminal, policy, spare).astype(np.int32)
         checks.require(
-            xp.take_along_axis(available, action[..., None], axis=-1)[..., 0],
+            by_action[action, np.arange(mdp.num_states)] if xp is np else pick(by_action, action),
             lambda *at: f"{name} takes action {action[at]} {place(*at)}, where it is unavailable",
         )
         return action

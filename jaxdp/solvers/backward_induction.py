@@ -17,11 +17,13 @@ from jaxdp.core import stages
 from jaxdp.core.checks import Checks, Input, check_memory, is_traced, on_device
 from jaxdp.core.discount import Discount
 from jaxdp.core.lanes import when
-from jaxdp.core.reductions import is_single, near_best, norm, peak, top
+from jaxdp.core.reductions import UNROLL, is_single, near_best, norm, peak, top
 from jaxdp.core.solution import Solution, Status, fail
 from jaxdp.episodes import graph
+from jaxdp.models.chain import Chain, follow
 from jaxdp.models.rewarded import rewarded
 from jaxdp.models.robust import refuse
+from jaxdp.models.sparse import SparseMDP
 from jaxdp.solvers.arguments import check_rule, check_values, report
 from jaxdp.solvers.periods import Models, Periods
 
@@ -103,7 +105,7 @@ def run(
 
 def _as_given(periods: Periods) -> Any:
     policies: Any = periods.policies
-    return policies if len(policies) == periods.horizon else policies[0]
+    return policies[0] if periods.is_checked or len(policies) != periods.horizon else policies
 
 
 class _Problem(NamedTuple):
@@ -115,14 +117,16 @@ class _Problem(NamedTuple):
     def bellman(self, t: Array) -> Bellman:
         """Period t's equation. Under a given policy its model has one action."""
         mdp, policy, valid = self.periods.at(t)
-        bellman = Bellman(mdp.for_solvers(), self.discount, self.rule, valid)
+        mdp = mdp.for_solvers()
         if policy is None:
-            return bellman
-        system = bellman.system(self.rule.conform(policy, mdp))
-        chain = system.chain
+            return Bellman(mdp, self.discount, self.rule, valid)
+        # Picking a policy's lists reads those of all actions, which pays only over many sweeps.
+        is_listed = isinstance(mdp, SparseMDP) and mdp.num_actions <= UNROLL
+        chain = Chain(mdp, policy) if is_listed else follow(mdp, policy)
         if not isinstance(self.rule, Maximum):  # The policy's entropy is part of its reward.
+            bonus = self.rule.bonus(self.rule.conform(policy, mdp), mdp.terminal)
             error = chain.reward_error + self.rule.rounding(mdp.num_actions)
-            chain = rewarded(chain, system.rewards[None], error, valid)
+            chain = rewarded(chain, (chain.rewards[0] + bonus)[None], error, valid)
         return Bellman(chain, self.discount, Maximum(), valid)
 
 

@@ -30,6 +30,8 @@ class Periods:
     num_actions: int = dataclasses.field(metadata=STATIC)
     dtype: np.dtype = dataclasses.field(metadata=STATIC)
     is_linear: bool = dataclasses.field(metadata=STATIC)
+    is_checked: bool = dataclasses.field(default=False, metadata=STATIC)
+    """Whether the policies have been checked. If not, each is when its period comes."""
 
     @classmethod
     def of(cls, models: Models, horizon: int, name: str = "horizon") -> "Periods":
@@ -48,7 +50,7 @@ class Periods:
         return cls(traced, None, horizon, *sizes)
 
     def following(self, checks: Checks, policy: Input, *, may_be_longer: bool = False) -> "Periods":
-        """The same periods under a caller's policy. A function's are checked as they come."""
+        """The same periods under a caller's policy."""
         fixed = self.models if isinstance(self.models, MDP) else None
         if isinstance(policy, Mapping):
             if fixed is None:
@@ -63,10 +65,12 @@ class Periods:
         timed = {"[H, S]": (count, size[0]), "[H, S, A]": (count, *size)}
         check_shape("policy", policy, shapes | timed)  # type: ignore[arg-type]
         is_shared = policy.shape in shapes.values() and not is_timed
-        if fixed is not None:
-            has_chances = policy.ndim == (2 if is_shared else 3)
-            policy = check_choices(checks, "policy", policy, fixed, has_chances)
-        return dataclasses.replace(self, policies=policy[None] if is_shared else policy)
+        if is_shared and fixed is not None:
+            policy = check_policy(checks, "policy", policy, fixed).T
+        policies = policy[None] if is_shared else policy
+        return dataclasses.replace(
+            self, policies=policies, is_checked=is_shared and fixed is not None
+        )
 
     def for_solvers(self) -> "Periods":
         """See `MDP.for_solvers`."""
@@ -87,8 +91,7 @@ class Periods:
         """Period t's model, its policy as `[S]` or `[A, S]`, and whether both are valid."""
         mdp, checks, policy = self.model(t), Checks(), self._policy(t)
         if policy is not None:
-            is_checked = isinstance(self.models, MDP)
-            policy = policy.T if is_checked else check_policy(checks, "policy", policy, mdp)
+            policy = policy.T if self.is_checked else check_policy(checks, "policy", policy, mdp)
         return mdp, policy, jnp.asarray(mdp.valid & checks.valid)
 
     def _policy(self, t: Input) -> Any:
@@ -100,7 +103,17 @@ class Periods:
 
     def explain(self, models: Models, valid: Array) -> None:
         """Raise the fault of the first period that is not `valid`, if that is concrete."""
-        if is_traced(valid) or np.all(valid):
+        if not is_traced(valid) and np.all(valid):
+            return
+        if isinstance(models, MDP) and self.policies is not None and not is_traced(self):
+            check_choices(
+                Checks(),
+                "policy",
+                as_array("policy", self.policies),
+                models,
+                self.policies.ndim == 3,
+            )
+        if is_traced(valid):
             return
         t = int(np.argmin(valid))
         if callable(models):

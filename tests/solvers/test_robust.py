@@ -158,6 +158,14 @@ def test_a_dense_model_ranks_its_states_once_for_all_rows(kind):
     np.testing.assert_allclose(jaxdp.q_values(mdp, value, GAMMA), expected, atol=1e-12)
 
 
+@pytest.mark.parametrize("kind", ["interval", "open"])
+def test_a_backup_in_blocks_is_that_of_the_worst_case(kind):
+    case = draw(0, kind, size=6001)
+    mdp, value = make(case, kind, False), np.sin(range(6001)) * ~case.terminal
+    expected = jaxdp.q_values(jaxdp.worst_case(mdp, value, GAMMA), value, GAMMA)
+    np.testing.assert_allclose(jaxdp.q_values(mdp, value, GAMMA), expected, atol=1e-13)
+
+
 @pytest.mark.exhaustive
 def test_a_larger_model_is_swept_under_its_policies():
     case = draw(0, "ball", size=150)
