@@ -89,8 +89,8 @@ def stationary_distribution(mdp: MDP, policy: Input, *, start: Input = None) -> 
         start: a distribution `[S]` or one state; by default the model's. It matters only if the
             chain has several closed classes, or can end.
 
-    >>> jaxdp.stationary_distribution(jaxdp.envs.forest(), [0, 0, 0]).round(6).tolist()
-    [0.1, 0.09, 0.81]
+    >>> print(jaxdp.stationary_distribution(jaxdp.envs.forest(), [0, 0, 0]))
+    [0.1  0.09 0.81]
     """
     checks = arguments.check_model(mdp)
     if not mdp.is_linear:
