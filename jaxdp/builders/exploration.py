@@ -25,15 +25,16 @@ from jaxdp.core.checks import (
     is_traced,
     on_device,
     precision,
+    sum_tolerance,
 )
 from jaxdp.core.progress import progress_bar
 from jaxdp.core.tracing import Traced, trace
 from jaxdp.models.base import MDP, STATIC, model
 from jaxdp.models.rule import Results
 
-_BLOCK_WORDS = 2**12, 2**16, 2**20
+_BLOCK_WORDS = 2**11, 2**15, 2**19
 """A frontier is expanded in blocks whose successors take about this many words. Each size is one
-compilation, and is used once the frontier would fill half of it."""
+compilation, and is used once the frontier would fill a quarter of it."""
 _QUIET_SECONDS = 2
 _SHOWN_ENTRIES = 8
 """A message gives only the shape of a longer array."""
@@ -298,9 +299,9 @@ def _search(
     parts, begin = [], 0
     with progress_bar("states", None, show=show, delay=_QUIET_SECONDS) as bar:
         while waiting := numbering.count - begin:
-            size = max(n for n in sizes if n <= 2 * waiting or n == sizes[0])
+            size = max(n for n in sizes if n <= 4 * waiting or n == sizes[0])
             count = min(size, waiting)
-            block = numbering.words[np.minimum(np.arange(begin, begin + size), begin + count - 1)]
+            block = numbering.words[begin : begin + count].take(np.arange(size), 0, mode="clip")
             found = _expand(simulator, params, block, tries)
             found = jax.tree.map(lambda x, count=count: np.asarray(x)[:count], found)
             parts.append(_numbered(simulator.packing, block, found, numbering, dtype))
@@ -327,13 +328,22 @@ def _numbered(
         row = "" if action is None else f", action {action}"
         return f"state {_described(packing, block[state])}{row}"
 
-    used = (mask & ~terminal[:, None] & ~((rewards == -np.inf) & (chances > 0)).any(-1))[..., None]
-    checks = Checks()
-    # An impossible event may well compute nonsense.
-    rewards = np.where((chances == 0) & ~np.isfinite(rewards), 0, rewards).astype(dtype)
-    given = Given(chances.astype(dtype), rewards, terminal, mask, None, done)
-    wording = Wording("step's probabilities", "step's rewards", mask="feasible", describe=describe)
-    check_rows(checks, Padded(chances.shape[-1]), given, wording, num_states=0)
+    has_odd_rewards = not np.isfinite(rewards).all()
+    used = mask & ~terminal[:, None]
+    if has_odd_rewards:
+        used &= ~((rewards == -np.inf) & (chances > 0)).any(-1)
+        # An impossible event may well compute nonsense.
+        rewards = np.where((chances == 0) & ~np.isfinite(rewards), 0, rewards)
+    checks, length = Checks(), chances.shape[-1]
+    given = Given(chances.astype(dtype), rewards.astype(dtype), terminal, mask, None, done)
+    # `sparse_mdp` checks all rows in the end. A block that looks wrong is checked now, to name
+    # the state as the user knows it.
+    is_off = ~(abs(np.einsum("sae->sa", given.probabilities) - 1) <= sum_tolerance(length)) & used
+    if has_odd_rewards or is_off.any() or (chances < 0).any() or not mask.any(1).all():
+        names = "step's probabilities", "step's rewards"
+        wording = Wording(*names, mask="feasible", describe=describe)
+        check_rows(checks, Padded(length), given, wording, num_states=0)
+    used = used[..., None]
     goes_on = used & (chances > 0) & ~done
     checks.require(is_exact | ~goes_on, lambda s, a, _: f"next_state holds NaN at {describe(s, a)}")
     checks.require(
@@ -345,7 +355,9 @@ def _numbered(
         ),
     )
     successors = np.zeros(chances.shape, np.int32)
-    successors[goes_on] = numbering.add(words[goes_on])
+    successors[goes_on] = numbering.add(
+        words.reshape(goes_on.size, -1).compress(goes_on.ravel(), 0)
+    )
     return given._replace(next_states=successors)
 
 

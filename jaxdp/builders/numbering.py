@@ -77,8 +77,13 @@ def _first_slot(words: Input, num_slots: int) -> Input:
         return x ^ (x >> 16)
 
     places = np.arange(1, words.shape[1] + 1, dtype=np.uint32)[None] * _MULTIPLIERS[0]
-    hashes = mixed(namespace(words).sum(mixed(words + places), axis=1, dtype=np.uint32))
+    hashes = mixed(namespace(words).einsum("nw->n", mixed(words + places)).astype(np.uint32))
     return hashes & np.uint32(num_slots - 1)
+
+
+def _as_items(rows: np.ndarray) -> np.ndarray:
+    """Each row as one item, which NumPy moves and compares faster than a short axis."""
+    return np.ascontiguousarray(rows).view(f"S{rows.shape[1] * rows.itemsize}")[:, 0]
 
 
 class Numbering:
@@ -95,6 +100,7 @@ class Numbering:
             self._grow(self.count + len(rows))
         numbers, last = np.empty(len(rows), np.int32), len(self.slots) - 1
         todo, slot = np.arange(len(rows)), _first_slot(rows, len(self.slots))
+        items = _as_items(rows)
         while len(todo):
             # Of the rows that meet in an empty slot, the first takes it.
             empty = np.flatnonzero(self.slots[slot] == ABSENT)
@@ -103,7 +109,7 @@ class Numbering:
             self.slots[slot[new]] = np.arange(begin, self.count)
             self.words[begin : self.count] = rows[todo[new]]
             numbers[todo] = found = self.slots[slot]
-            differs = (self.words[found] != rows[todo]).any(1)
+            differs = _as_items(self.words)[found] != items[todo]
             todo, slot = todo[differs], (slot[differs] + 1) & last
         return numbers
 

@@ -113,7 +113,7 @@ def slow(*values):
     [
         ("solve", "ball", False),
         ("value_iteration", "interval", False),
-        ("value_iteration", "open", True),
+        slow("value_iteration", "open", True),
         slow("solve", "interval", True),
         slow("modified_policy_iteration", "ball", True),
         slow("policy_iteration", "open", False),
