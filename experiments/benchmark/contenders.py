@@ -79,7 +79,7 @@ def _grid_sweep(method: str, workload: GridSweep) -> Callable[[], Any]:
     def values(gamma: Any, slip: Any) -> Any:
         if "lists" in method:
             chances = jnp.stack([1 - slip, slip / 2, slip / 2])
-            chances = jnp.broadcast_to(chances, np.shape(next_states))
+            chances = jnp.broadcast_to(chances, (*rewards.shape, 3))
             return solver(jaxdp.sparse_mdp(next_states, chances, rewards), gamma, tol=TOL).value
         return solver(jaxdp.envs.gridworld(side, side, slip=slip), gamma, tol=TOL).value
 

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxdp.algorithms.base import MOST_ITERATIONS, Algorithm, Machine, Pace, Start, Step
 from jaxdp.algorithms.in_place import InPlace, patience
-from jaxdp.algorithms.policy_iteration import PolicyIteration
+from jaxdp.algorithms.look_ahead import LookAhead
 from jaxdp.bellman.equation import TIE_ROUNDINGS, Bellman
 from jaxdp.core.lanes import repeat
 from jaxdp.core.reductions import norm, peaks, roundoff
@@ -95,7 +95,7 @@ class Adaptive(Algorithm):
         return Step(value, ahead - value, sweeps + 1, memory, None, greedy, is_slow)
 
     def successor(self, goal: Array) -> Algorithm:
-        return PolicyIteration(goal / 4)
+        return LookAhead(goal / 4)
 
     def limit(self, bellman: Bellman) -> int:
         return MOST_ITERATIONS  # It hands over long before.

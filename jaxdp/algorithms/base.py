@@ -102,7 +102,7 @@ class Algorithm(abc.ABC):
 
 
 def sweep_limit(bellman: Bellman) -> Array:
-    """Enough sweeps to cross the range of a float, e^800. Where that is too many, a fixed number."""
+    """Enough sweeps to cross the range of a float, e^800. If that is too many, a fixed number."""
     by_contraction = 1000 + 800 / bellman.discount.complement
     fixed = max(10**6, min(16 * bellman.mdp.num_states, MOST_ITERATIONS))
     limit = jnp.minimum(by_contraction, MOST_ITERATIONS)

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdp.algorithms.base import Algorithm, Pace, Step
-from jaxdp.algorithms.policy_iteration import PolicyIteration
+from jaxdp.algorithms.look_ahead import LookAhead
 from jaxdp.bellman.equation import Bellman
 from jaxdp.core.reductions import norm
 from jaxdp.models.base import model
@@ -31,4 +31,4 @@ class InOrder(Algorithm):
         return Step(value, bellman.backup(value) - value, 2, is_last=True)
 
     def successor(self, goal: Array) -> Algorithm:
-        return PolicyIteration(goal / 4)
+        return LookAhead(goal / 4)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdp.algorithms.base import MOST_ITERATIONS, Algorithm, Pace, Start, Step
-from jaxdp.algorithms.policy_iteration import PolicyIteration
+from jaxdp.algorithms.look_ahead import LookAhead
 from jaxdp.bellman.equation import Bellman
 from jaxdp.core.reductions import peak
 from jaxdp.models.base import STATIC, model
@@ -49,7 +49,7 @@ class InPlace(Algorithm):
         return Step(value, bellman.backup(value) - value, passes, done + passes, is_last=is_slow)
 
     def successor(self, goal: Array) -> Algorithm:
-        return PolicyIteration(goal / 4)
+        return LookAhead(goal / 4)
 
     def limit(self, bellman: Bellman) -> int:
         return MOST_ITERATIONS  # It hands over long before.

@@ -123,10 +123,8 @@ class Bellman:
         So ties cannot make policy iteration cycle.
         """
         advantages = self.advantages(value)
-        change, kept = (
-            self.best(advantages),
-            self.rule.earned(advantages, policy, self.mdp.terminal),
-        )
+        change = self.best(advantages)
+        kept = self.rule.earned(advantages, policy, self.mdp.terminal)
         noise = self.noise(policy, value, kept)
         greedy = self.rule.greedy(advantages, advantages >= (top(advantages) - noise / 2)[None])
         if greedy.shape != policy.shape:  # A first policy may be of the other kind.
@@ -134,6 +132,10 @@ class Bellman:
         switch = change - kept > jnp.maximum(2 * noise, least_gain)
         switch = switch if policy.ndim == 1 else switch[None]
         return Improvement(jnp.where(switch, greedy, policy), change)
+
+    def repair(self, policy: Array, fallback: Array) -> Array:
+        """A policy whose value is finite, given one that is. With a contraction all are."""
+        return policy
 
     def noise(self, policy: Array, value: Array, residual: Array) -> Array:
         """`[S]`, how far a policy's equations are from holding, at each state's own scale."""

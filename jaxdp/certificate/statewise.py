@@ -42,6 +42,11 @@ class Errors(NamedTuple):
         """`[S]`, the most that `v` is off."""
         return rounded_up(jnp.maximum(self.below, self.above).clip(min=0))
 
+    def joined(self, other: "Errors") -> "Errors":
+        """What both know."""
+        below, above = jnp.fmin(self.below, other.below), jnp.fmin(self.above, other.above)
+        return Errors(below, above, jnp.fmax(self.scale, other.scale))
+
     def beside(self, tolerance: Tolerance, largest: Array) -> tuple[Array, Array]:
         """How far off each state is, and may be. By default the policy's loss counts too."""
         off = self.below + self.above if tolerance.tol is None else self.bound
@@ -106,7 +111,7 @@ def tighten(
     def back_up(_: Array, state: tuple[Errors, Array, Array]) -> tuple[Errors, Array, Array]:
         old = state[0]
         new = backed_up(bellman, value, policy, gaps, value, old)
-        new = Errors(*map(jnp.fmin, old[:2], new[:2]), jnp.fmax(old.scale, new.scale))
+        new = old.joined(new)
         (was_off, was_allowed), (off, allowed) = (x.beside(tolerance, largest) for x in (old, new))
         gain = was_off - off + allowed - was_allowed
         return new, *_verdict(off, allowed, gain)

@@ -97,7 +97,7 @@ class Notes(NamedTuple):
     lowest: Array
     lowest_relative: Array
     progress_at: Array
-    """The smallest changes so far, as they are and beside each state's value, and the sweep of either."""
+    """The smallest change so far, also beside each state's value, and the sweep of either."""
 
     def packed(self) -> Array:
         """As one vector. XLA compiles a kernel for each array that a loop carries."""

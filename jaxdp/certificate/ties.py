@@ -1,4 +1,4 @@
-"""Reading the policy off a value: the first of the actions that tie, each state at its own scale."""
+"""Reading the policy off a value: the first action that ties, at each state's own scale."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -17,7 +17,7 @@ _DAMPING = 7 / 8
 
 
 def tied(advantages: Array, rounding: Array, margin: Array, most: Array | float = jnp.inf) -> Array:
-    """`[A, S]`, the actions that may be within `margin` of the best, and surely lose at most `most`.
+    """`[A, S]`, the actions that may be within `margin` of the best, and lose at most `most`.
 
     The loss is beside the action whose lowest possible advantage is highest, which always ties.
     """

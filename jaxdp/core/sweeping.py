@@ -46,10 +46,8 @@ def wide_sweeps(kernel: Kernel, tables: Any, value: Any, count: Array | int) -> 
 
 @functools.cache
 def _with_lanes_last(kernel: Kernel, fixed: int | None) -> Callable[..., Array]:
-    def plainly(tables: Any, value: Array, count: Array | None) -> Array:
-        return sweeps(
-            kernel, tables, value, fixed if count is None else count, unroll=count is None
-        )  # type: ignore[arg-type]
+    def plainly(tables: Any, value: Any, count: Any) -> Any:
+        return sweeps(kernel, tables, value, count if fixed is None else fixed, fixed is not None)
 
     run = jax.custom_batching.custom_vmap(plainly)
 

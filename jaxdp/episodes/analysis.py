@@ -20,7 +20,7 @@ def is_near_one(discount: Discount) -> Input:
 
 
 class Episodes(NamedTuple):
-    """What the transformation needs. A state stops if its value is infinite, or 0 for the asking."""
+    """What the transformation needs. A state may stop if its value is infinite, or can be 0."""
 
     allowed: Array
     """`[A + 1, S]`, the actions that risk no state worth `-inf`, and "stop"."""

@@ -49,7 +49,7 @@ STATIC = {"static": True}
 
 
 class default:
-    """A computed attribute that a subclass may replace by a field, as a property would not allow."""
+    """A computed attribute that a subclass may replace by a field, which a property forbids."""
 
     def __init__(self, compute: Callable[[Any], Any]) -> None:
         self.compute, self.__doc__ = compute, compute.__doc__
@@ -185,7 +185,7 @@ class MDP(abc.ABC):
 
     @property
     def gross_rewards(self) -> Array:
-        """`[A, S]`, at most `E[|reward|]`. The part that cancels shows in the rounding it leaves."""
+        """`[A, S]`, at most `E[|reward|]`. The part that cancels shows in its rounding."""
         if self.row_errors is None:
             return abs(self.rewards)
         return abs(self.rewards) + self.row_errors / (
@@ -339,7 +339,7 @@ class Table(MDP):
     _: dataclasses.KW_ONLY
     row_errors: Array | None = None
 
-    def tables_for(self, action: Array) -> dict[str, Array | None]:
+    def tables_for(self, action: Array) -> dict[str, Any]:
         """The fields that have a row for each action, with only these actions' rows."""
         tables = {"rewards": self.rewards, "done": self.done, "row_errors": self.row_errors}
         return jax.tree.map(lambda table: pick(table, action)[None], tables)

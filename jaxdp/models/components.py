@@ -13,7 +13,7 @@ _LEAST_ACYCLIC, _FEWEST_LEVELS = 1 / 2, 4
 """A pass in order costs as much as eight sweeps under a policy. It pays only if many states are
 components of their own, on several levels."""
 _ROUNDS = 2
-"""A cycle's narrow layers are passed again and again, so they count this much for a block's size."""
+"""A cycle's narrow layers are passed again and again, so each counts as this many levels."""
 _NARROWEST = 16
 _MOST_NARROW_LEVELS = 4096
 """A block costs as much as hundreds of entries. So many narrow levels are left to elimination."""

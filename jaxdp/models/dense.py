@@ -70,7 +70,7 @@ class DenseMDP(Table):
         return jnp.where(self.transitions > 0, value[None, None], -jnp.inf).max(-1).T
 
     def backs_up_in_lanes(self, varies: Any) -> bool:
-        # A shared matrix makes one product for all lanes, where each policy would need its own rows.
+        # A shared matrix makes one product for all lanes, where each policy needs its own rows.
         return not varies.matrix or self.num_actions <= _FEW_ACTIONS
 
     def restrict(self, action: Array) -> MDP:

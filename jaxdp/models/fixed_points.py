@@ -22,7 +22,7 @@ class FixedPoint(NamedTuple):
 def fixed_point(
     update: Update, tables: Any, x: Array, active: Array, most: Array | int | None = None
 ) -> FixedPoint:
-    """Update the states until none changes, or for at `most` so many sweeps. See `pass_in_order`."""
+    """Update the states until none changes, for at `most` so many sweeps. See `pass_in_order`."""
     x, _, is_settled = pass_in_order(
         update, tables, x, None, active, _CYCLES if most is None else most
     )

@@ -36,14 +36,17 @@ def with_order(mdp: MDP) -> "Ordered | None":
         source = np.arange(len(state)) if chance is None else np.flatnonzero(chance)
         # Lists are padded with state 0, and traced probabilities hide which entries those are.
         is_edge = (successor != 0) if chance is None else np.ones(len(source), bool)
-        listed = (x[source] for x in (state, action, successor))
+        listed = state[source], action[source], successor[source]
         found = find_order(*listed, source, is_edge, mdp.num_states)
         found = found and (on_device(found[0]), *found[1:])
         if not is_traced(mdp.probabilities):
             _KNOWN[key] = found
             for array in (mdp.successors, mdp.probabilities):
                 weakref.finalize(array, _KNOWN.pop, key, None)
-    return found and Ordered(mdp.for_solvers(), *found, not is_traced(mdp.probabilities))
+    if found is None:
+        return None
+    lists: Any = mdp.for_solvers()
+    return Ordered(lists, found[0], found[1], found[2], not is_traced(mdp.probabilities))
 
 
 @model
@@ -166,8 +169,12 @@ def pass_in_order(
         )
         is_own = np.arange(length, dtype=np.int32) < last - first
         local = jnp.where(is_own, place - begin, 0)
+        rewards, ending, terminal, row_errors = (part(table, number) for table in own)
         rows = _Rows(
-            *(part(table, number) for table in own),
+            rewards,
+            ending,
+            terminal,
+            row_errors,
             mdp.reward_error,
             jnp.asarray(mdp.relative_error, mdp.dtype),
             local,

@@ -83,7 +83,7 @@ class Stoppable(View):
     def _q(self, value: Array, gamma: Array) -> Array:
         return self.rewards + gamma * _mean(self, value)
 
-    def _backups(self, value: Array, gamma: Array, count: Array) -> Array:
+    def _backups(self, value: Array, gamma: Array, count: Array | int) -> Array:
         return lax.fori_loop(0, count, lambda _, v: top(self._q(v, gamma)), value)
 
     def q(self, value: Array, gamma: Array) -> Array:
@@ -91,7 +91,7 @@ class Stoppable(View):
             lambda: self._q(value, gamma), lambda: _with_stop(self.mdp.q(value, gamma), -jnp.inf)
         )
 
-    def backups(self, value: Array, gamma: Array, count: Array) -> Array:
+    def backups(self, value: Array, gamma: Array, count: Array | int) -> Array:
         inputs = value, gamma, count
         return self._either(lambda: self._backups(*inputs), lambda: self.mdp.backups(*inputs))
 
@@ -99,7 +99,7 @@ class Stoppable(View):
     def relaxes_in_place(self) -> bool:  # type: ignore[override]
         return self.mdp.relaxes_in_place
 
-    def relax(self, value: Array, gamma: Array, count: Array) -> Array:
+    def relax(self, value: Array, gamma: Array, count: Array | int) -> Array:
         inputs = value, gamma, count
         return self._either(lambda: self._backups(*inputs), lambda: self.mdp.relax(*inputs))
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple, TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -57,7 +57,8 @@ class Options(TypedDict, total=False):
     max_gamma: float
 
 
-class Plan(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Plan:
     """What is known of a call while tracing, which rules some stages out."""
 
     may_be_near_one: bool
@@ -100,7 +101,7 @@ class Plan(NamedTuple):
         if not todo.include(TIGHTEN, progress.needs(ENCLOSE | TIGHTEN)):
             return progress.solution
         value = progress.solution.value
-        fill = jnp.full if is_traced(value) else np.full
+        fill: Any = jnp.full if is_traced(value) else np.full
         zero, unknown = (fill(value.shape, x, value.dtype) for x in (0, np.inf))
         errors = Errors(unknown, unknown, zero)
         if self.may_be_long:

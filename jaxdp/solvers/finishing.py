@@ -1,6 +1,7 @@
 """The rare stages that sharpen a result: a finer bound, a bound for each state, and exact ties."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,14 +25,14 @@ from jaxdp.solvers.problem import (
 )
 
 
-def _updated(solution: Solution, holds: Array, **fields: Array) -> Solution:
+def _updated(solution: Solution, holds: Array, **fields: Any) -> Solution:
     status = jnp.where(holds, Status.CONVERGED, solution.status)
     return judged(dataclasses.replace(solution, **fields), status)
 
 
 @jax.jit
 def sharpen(problem: Problem, progress: Progress) -> Progress:
-    """The loop's bound assumes the worst of rounding. This one follows the differences of values."""
+    """The loop's bound assumes the worst of rounding. This one follows differences of values."""
     bellman, value, at_floor = problem.bellman(), progress.iterate, ~progress.needs(CUT_SHORT)
     bounds = progress.bounds
     tolerance = Tolerance(problem.tol, bounds.reward_size)
@@ -112,7 +113,7 @@ def tighten(problem: Problem, progress: Progress, known: Errors) -> Solution:
     shortfall, largest = peaks(-bellman.rule.earned(low, policy, bellman.mdp.terminal), abs(value))
     shortfall = jnp.maximum(shortfall, 0)
     below = rounded_up(shortfall * bounds.horizon(shortfall, largest))
-    errors = Errors(*map(jnp.minimum, known[:2], (below, solution.error_bound)), known.scale)
+    errors = known.joined(Errors(below, solution.error_bound, known.scale))
     errors, holds = statewise.tighten(bellman, value, policy, errors, _tolerance(problem, progress))
     return _judged(problem, progress, errors, holds)
 

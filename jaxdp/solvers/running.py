@@ -93,7 +93,7 @@ def run(algorithm: Algorithm, problem: Problem, start: Start, rows: int, platfor
     stop = _stop(problem, bellman, Bounds.of(bellman), platform)
     value = first_value(algorithm, problem, bellman, start)
     offset = None
-    if start.value is not None and algorithm.is_synchronous and not rows:
+    if value is not None and start.value is not None and algorithm.is_synchronous and not rows:
         # With no end, only the differences between values matter, and the bound extrapolates the
         # rest. Taking the common part off a guess keeps its rounding as small as a cold start's.
         depth, height = peaks(-value, value)
@@ -151,7 +151,7 @@ def _progress(
     if offset is not None:
         last += jnp.where(is_cut, offset * problem.discount.gamma**run.sweeps, 0)
 
-    policy, in_doubt = run.policy, False
+    policy, in_doubt = run.policy, jnp.bool_(False)
     if algorithm.is_exact:  # Its value is at rounding already, so there is nothing to settle.
         q = bellman.q(run.value)
         margin = ties.settled_margin(bellman, run.value, bound, notes.estimate.horizon)

@@ -81,17 +81,18 @@ def is_unsound(algorithm: Algorithm, problem: Problem, given: Start) -> Array:
 def sound_start(algorithm: Algorithm, problem: Problem, given: Start, unsound: Array) -> Start:
     """Where the start is unsound, a policy that ends or else that policy's value."""
     bellman: Any = problem.bellman(unsound)
-    assert problem.episodes is not None
+    episodes = problem.episodes
+    assert episodes is not None
     value, policy = first_value(algorithm, problem, bellman, given), given.policy
     if policy is None:
         policy = bellman.greedy(bellman.q(value))
         if given.value is None:
-            policy = select(unsound, problem.episodes.safe, policy)
+            policy = select(unsound, episodes.safe, policy)
     elif policy.ndim == 2:
         policy = jnp.pad(policy, ((0, 1), (0, 0)))
     plain = Start(jnp.zeros_like(bellman.mdp.start) if value is None else value, policy)
     if not algorithm.needs_policy or given.value is not None or given.policy is not None:
-        plain = when(unsound, lambda: policies.usable(bellman, problem.episodes, policy), plain)
+        plain = when(unsound, lambda: policies.usable(bellman, episodes, policy), plain)
     return plain if algorithm.needs_policy else plain._replace(policy=None)
 
 

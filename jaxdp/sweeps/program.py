@@ -205,7 +205,7 @@ def _compile(
         run: Callable[..., Any] = functools.partial(run_chunks, shape=shape, compiled=compiled)
         if len(devices) > 1:
             split = PartitionSpec(None, "settings")
-            specs = {"in_specs": (everywhere, everywhere, split), "out_specs": split}
+            specs: Any = {"in_specs": (everywhere, everywhere, split), "out_specs": split}
             run = jax.shard_map(run, mesh=sharding.mesh, **specs, check_vma=False)
 
         def block(captured: tuple[Array, ...], axes: list[Array], number: Array) -> list[Array]:

@@ -77,7 +77,11 @@ def sweeps_and_gradients() -> Figures:
         return value, (above - below) / (2 * step)
 
     axes = {"slip": [0.1, 0.3], "gamma": [0.9, 0.99]}
-    found = jaxdp.sweep(lambda slip, gamma: jax.value_and_grad(start_value)(slip, gamma), axes)
+
+    def with_slope(slip: Any, gamma: Any) -> Any:
+        return jax.value_and_grad(partial(start_value, gamma=gamma))(slip)
+
+    found = jaxdp.sweep(with_slope, axes)
     exact = [[expected(slip, gamma) for gamma in axes["gamma"]] for slip in axes["slip"]]
     np.testing.assert_allclose(np.stack(found, -1), exact, rtol=1e-6)
     return {"a sweep of values and gradients": "equal to the reference's to six digits"}

@@ -83,7 +83,7 @@ def between_tests(function: Callable[..., Any], *arguments: Any) -> Count:
 
 
 class Program(NamedTuple):
-    """A solver on a model, over some gammas at once, and the most launches that a sweep may take."""
+    """A solver on a model, over some gammas at once, and the launches that a sweep may take."""
 
     solver: Callable[..., jaxdp.Solution]
     model: Callable[[], jaxdp.MDP]
