@@ -4,6 +4,7 @@ from jaxdp import envs, reference
 from jaxdp.analysis import log_policy, occupancy, optimal_actions, q_values, regret, worst_case
 from jaxdp.baseline import compare
 from jaxdp.builders.dense import dense_mdp
+from jaxdp.builders.discounts import with_discounts
 from jaxdp.builders.exploration import Exploration, explore
 from jaxdp.builders.function import function_mdp
 from jaxdp.builders.gymnasium import from_gymnasium
@@ -11,6 +12,7 @@ from jaxdp.builders.matrices import from_pairs, from_scipy
 from jaxdp.builders.rewards import with_rewards
 from jaxdp.builders.robust import interval_mdp, robust_mdp
 from jaxdp.builders.sparse import sparse_mdp
+from jaxdp.builders.staged import staged_mdp
 from jaxdp.builders.transitions import from_transitions
 from jaxdp.core.solution import ConvergenceWarning, History, Solution, Status
 from jaxdp.files.model_files import load, save
@@ -71,6 +73,7 @@ __all__ = [
     "solve_constrained",
     "solver_report",
     "sparse_mdp",
+    "staged_mdp",
     "stationary_distribution",
     "successor_representation",
     "sweep",
@@ -78,6 +81,7 @@ __all__ = [
     "sweep_table",
     "to_dense",
     "value_iteration",
+    "with_discounts",
     "with_rewards",
     "worst_case",
 ]

@@ -67,13 +67,14 @@ def _transitions_taken(mdp: MDP, policy: np.ndarray) -> Transitions:
         keep = (entries.action == policy[entries.state]) & (entries.probability > 0)
         return Transitions(*(np.asarray(x)[keep] for x in entries))
 
-    if mdp.work <= _BLOCK_ENTRIES or not kind_of(type(mdp)) or type(mdp).listed is not MDP.listed:
+    count = mdp.num_states * mdp.num_actions * mdp.row_length
+    if count <= _BLOCK_ENTRIES or not kind_of(type(mdp)) or type(mdp).listed is not MDP.listed:
         entries = taken(transitions_of(mdp))
     else:  # The list for all actions may not fit in memory.
         parts = []
         outcomes_of = jax.jit(jax.vmap(type(mdp).outcomes_of, (None, 0)))
         every = np.arange(mdp.num_states, dtype=np.int32)
-        for states in np.array_split(every, min(len(every), mdp.work // _BLOCK_ENTRIES)):
+        for states in np.array_split(every, min(len(every), count // _BLOCK_ENTRIES)):
             rows = [
                 np.asarray(x)[np.arange(len(states)), policy[states]]
                 for x in outcomes_of(mdp, states)

@@ -88,3 +88,11 @@ def test_inverse_rl_recovers_the_rewards(run):
 def test_the_baseline_exposes_the_planted_bug(run):
     (right, _), (wrong, _) = run("q_learning").values()
     assert right[-1] < min(right[0], wrong[-1]) / 4
+
+
+def test_precaution_holds_the_interest_rate_below_impatience(run):
+    market = run("aiyagari", bisections=11)[-1]
+    assert 0 < market.interest < 1 / 0.96 - 1.005
+    assert market.supply == pytest.approx(market.demand, rel=0.02)
+    assert market.shares.sum() == pytest.approx(1)
+    assert market.shares[-1] < 1e-4  # The grid's top does not bind.

@@ -1,6 +1,5 @@
 """A model from a function of state, action and random event."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,7 +23,7 @@ from jaxdp.core.checks import (
 from jaxdp.core.tracing import Traced, snapshot, trace
 from jaxdp.models.base import MDP
 from jaxdp.models.function import FunctionMDP
-from jaxdp.models.rule import Rule
+from jaxdp.models.rule import Rule, Space, size_of
 from jaxdp.models.sparse import LIST_FIELDS, SparseMDP
 
 TABLE_ENTRIES = 2**25
@@ -72,27 +71,28 @@ def function_mdp(
     >>> jaxdp.function_mdp(walk, 0.6, states=10, num_actions=1, num_events=2)
     SparseMDP(10 states, 1 actions, up to 2 successors, float64)
     """
-    if is_traced(states):
-        check_count("states", states)
-    sizes = tuple(check_count("states", size) for size in np.ravel(states).tolist())
-    space = sizes if np.ndim(states) else sizes[0]
+    space = check_space("states", states)
     num_actions = check_count("num_actions", num_actions)
     num_events = check_count("num_events", num_events)
-    check_function_size(math.prod(sizes), num_actions, num_events, max_states)
+    check_function_size(size_of(space), num_actions, num_events, max_states)
     rule = _rule(step, feasible, terminal, params, space, num_actions, num_events)
-    if tabulate is None:
-        tabulate = rule.num_transitions <= TABLE_ENTRIES
     chance, _, reward, *_ = rule.step.program.outputs
     dtype = precision(params, otherwise=precision(chance, reward))
-
     checks = Checks()
-    start = checks.start(start, rule.num_states, dtype)
+    return from_rule(checks, rule, params, checks.start(start, rule.num_states, dtype), tabulate)
+
+
+def from_rule(checks: Checks, rule: Rule, params: Any, start: Input, tabulate: bool | None) -> MDP:
+    """Check every transition of traced functions, and store them if `tabulate` says so."""
+    dtype = start.dtype
+    if tabulate is None:
+        tabulate = rule.num_transitions <= TABLE_ENTRIES
     is_small = rule.num_transitions <= SMALL_ENTRIES
     if is_small and not is_traced(rule, params):
         fields = list_fields(on_host(rule, params, dtype, 0, rule.num_states))
     else:
         length = table_length(rule, params, dtype) if tabulate else 0
-        check_lists_size((rule.num_states, num_actions, length), dtype)
+        check_lists_size((rule.num_states, rule.num_actions, length), dtype)
         fields = survey(checks, rule, params, dtype, length)
     lists = {name: fields.pop(name, None) for name in LIST_FIELDS}
     table = on_device(fields | {"start": start, "valid": checks.valid})
@@ -105,6 +105,14 @@ def function_mdp(
     # Payoffs would double a large table, and undo its shortening, so it computes them on demand.
     source = untabulated() if rule.pays_by_event and not is_small else None
     return SparseMDP(**table, **on_device(lists), source=source)
+
+
+def check_space(name: str, space: Any) -> Space:
+    """Require a count or a shape."""
+    if is_traced(space):
+        check_count(name, space)
+    sizes = tuple(check_count(name, size) for size in np.ravel(space).tolist())
+    return sizes if np.ndim(space) else sizes[0]
 
 
 def check_function_size(
@@ -126,7 +134,7 @@ def _rule(
     feasible: Callable[..., Input] | None,
     terminal: Callable[..., Input] | None,
     params: Any,
-    states: int | tuple[int, ...],
+    states: Space,
     num_actions: int,
     num_events: int,
 ) -> Rule:
@@ -147,21 +155,21 @@ def trace_test(function: Callable[..., Input] | None, *args: Any) -> Traced | No
     return traced
 
 
-def check_results(results: Any, state_shape: tuple[int, ...] | None) -> None:
+def check_results(results: Any, state_shape: tuple[int, ...] | None, name: str = "step") -> None:
     """Check what a step returns. With no `state_shape`, the next state is left to the caller."""
-    wanted = "step must return (probability, next_state, reward)"
+    wanted = f"{name} must return (probability, next_state, reward)"
     if not isinstance(results, Sequence) or len(results) not in (3, 4):
         raise ValueError(f"{wanted}, and optionally done")
-    found = tuple(map(_shape, results))
+    found = tuple(map(shape_of, results))
     shapes = ((), found[1] if state_shape is None else state_shape, (), ())[: len(results)]
     if found != shapes:
         raise ValueError(f"{wanted} of shapes {shapes}, found {found}")
 
 
-def _shape(result: Any) -> tuple[int, ...] | None:
+def shape_of(result: Any) -> tuple[int, ...] | None:
     """The shape of an array, or of a list of arrays stacked. None for anything else."""
     if not isinstance(result, Sequence):
         return getattr(result, "shape", None)
-    shapes = set(map(_shape, result))
+    shapes = set(map(shape_of, result))
     inner = shapes.pop() if len(shapes) == 1 else None
     return None if inner is None else (len(result), *inner)

@@ -25,6 +25,7 @@ from jaxdp.core.checks import (
 from jaxdp.core.reductions import norm
 from jaxdp.models.base import MDP
 from jaxdp.models.dense import DenseMDP
+from jaxdp.models.discounted import refuse_discounts
 from jaxdp.models.outcomes import Outcomes, outcomes_of_states
 from jaxdp.models.robust import BallMDP, IntervalMDP, RobustMDP, refuse
 from jaxdp.models.sparse import SparseMDP
@@ -53,6 +54,7 @@ def robust_mdp(
     checks = check_model(mdp)
     if not mdp.is_linear:
         refuse("robust_mdp")
+    refuse_discounts(mdp, "robust_mdp", "Nature ranks outcomes under one discount")
     opens = not check_switch("keep_support", keep_support)
     size = mdp.num_states, mdp.num_actions
     radius = as_array("radius", radius, mdp.dtype)

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jaxdp.builders.rows import Given, Padded, Rows, Wording, check_rows
 from jaxdp.builders.sparse import check_lists_size, list_fields
 from jaxdp.core.checks import Checks, Input, is_traced, namespace
-from jaxdp.models.rule import BLOCK_ENTRIES, Results, Rule
+from jaxdp.models.rule import BLOCK_ENTRIES, Results, Rule, size_of
 
 SMALL_ENTRIES = 2**18
 """NumPy checks this many transitions in 20 ms. Compiling the checks takes 20 times as long."""
@@ -23,6 +23,18 @@ SHORTEN_ENTRIES = 2**20
 """A table with fewer transitions is not worth the pass that finds how short it could be."""
 _LONG_PASS = 2**28
 """A pass over this many transitions takes about a second."""
+
+
+def describe(rule: Rule, number: int) -> str:
+    """Name a state in a message, with its coordinates if it has any."""
+    name = f"{'state' if rule.stage is None else rule.stage.source} {number}"
+    if isinstance(rule.states, int):
+        return name
+    return f"{name} = {np.array(np.unravel_index(number, rule.states))}"
+
+
+def _name(rule: Rule) -> str:
+    return "step" if rule.stage is None else rule.stage.name
 
 
 def _given(rule: Rule, dtype: np.dtype, results: Results, terminal: Input, mask: Input) -> Given:
@@ -73,17 +85,21 @@ def on_host(rule: Rule, params: Any, dtype: np.dtype, begin: int, end: int) -> R
     given = _given(
         rule, dtype, results._replace(next_state=np.maximum(successors, 0)), terminal, mask
     )
-    wording = Wording(mask="feasible").from_state(begin)
+    name, wording = _name(rule), Wording(mask="feasible").from_state(begin)
+    if rule.stage is not None:
+        wording = Wording(mask=None, describe=lambda s, *_: describe(rule, begin + s))
     try:
-        rows = check_rows(Checks(), Padded(len(events)), given, wording, num_states=rule.num_states)
+        rows = check_rows(
+            Checks(), Padded(len(events)), given, wording, num_states=size_of(rule.targets)
+        )
     except ValueError as error:
-        raise ValueError(f"step is invalid: {error}") from None
+        raise ValueError(f"{name} is invalid: {error}") from None
 
     def fault(s: int, a: int, e: int) -> str:
-        vector = "" if isinstance(rule.states, int) else f" = {states[s]}"
+        where = describe(rule, begin + s) + (f", action {a}" if rule.stage is None else "")
         return (
-            f"step returns next_state {next_states[s, a, e]} at state {begin + s}{vector}, "
-            f"action {a}, event {e}, which is outside states={rule.states}"
+            f"{name} returns next_state {next_states[s, a, e]} at {where}, event {e}, which is "
+            f"outside states={rule.targets}"
         )
 
     Checks().require((successors >= 0) | (rows.probabilities == 0), fault)
@@ -150,7 +166,7 @@ def _survey(rule: Rule, params: Any, dtype: np.dtype, length: int) -> tuple[dict
     def compute(numbers: Array) -> tuple[dict[str, Any], Array]:
         checks, given = Checks(), _block(rule, params, numbers, dtype)
         grouping = Padded(rule.num_events)
-        rows = check_rows(checks, grouping, given, Wording(), num_states=rule.num_states)
+        rows = check_rows(checks, grouping, given, Wording(), num_states=size_of(rule.targets))
         is_small = length and rule.num_transitions <= SMALL_ENTRIES
         fields = list_fields(
             rows if is_small else rows._replace(payoffs=None, done_probabilities=None)
@@ -175,5 +191,5 @@ def survey(checks: Checks, rule: Rule, params: Any, dtype: np.dtype, length: int
         rule, params = lax.stop_gradient((rule, params))  # Concrete under `grad` alone.
         if not is_traced(rule, params):
             on_host(rule, params, dtype, begin, min(begin + size, rule.num_states))
-        raise ValueError(f"step gives invalid transitions at or after state {begin}")
+        raise ValueError(f"{_name(rule)} gives invalid transitions from {describe(rule, begin)} on")
     return fields

@@ -11,6 +11,7 @@ from jaxdp.envs.grid import gridworld
 from jaxdp.envs.inventory import inventory
 from jaxdp.envs.perishable_inventory import perishable_inventory
 from jaxdp.envs.river_swim import river_swim
+from jaxdp.envs.savings import savings
 from jaxdp.envs.slippery_walk import slippery_walk
 from jaxdp.envs.text_map import text_map
 
@@ -26,6 +27,7 @@ __all__ = [
     "inventory",
     "perishable_inventory",
     "river_swim",
+    "savings",
     "slippery_walk",
     "text_map",
 ]

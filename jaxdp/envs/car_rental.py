@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from jaxdp.builders.dense import check_dense_size, dense_mdp
+from jaxdp.builders.sparse import check_lists_size, sparse_mdp
+from jaxdp.builders.staged import check_staged_size, from_stages
 from jaxdp.core.checks import Input, as_array, check_count, namespace, precision
 from jaxdp.envs._parameters import check_finite, check_positive, concrete
 from jaxdp.models.base import MDP
@@ -25,11 +26,9 @@ def car_rental(
 
     State `n1 * (max_cars + 1) + n2` has n1 and n2 cars at the sites. Action a moves `a - max_move`
     cars from the first to the second. Requests and returns are Poisson with the given means, tails
-    included. The model is dense, so `max_cars` is at most 60.
+    included.
     """
     size = check_count("max_cars", max_cars) + 1
-    if size > 61:
-        raise ValueError(f"max_cars must be at most 60, found {max_cars}")
     max_move = check_count("max_move", max_move, least=0)
     means = {
         "requests_1": requests_1,
@@ -40,7 +39,8 @@ def car_rental(
     check_positive(**means)
     check_finite(price=price, move_cost=move_cost)
     dtype = precision(means, price, move_cost)
-    check_dense_size(size**2, 2 * max_move + 1, dtype)
+    check_staged_size(size**2, 2 * max_move + 1)
+    check_lists_size((size**2, 1, size), dtype)
     price, move_cost = concrete(price, move_cost)
     day_1, rented_1 = _site(size, *concrete(requests_1, returns_1))
     day_2, rented_2 = _site(size, *concrete(requests_2, returns_2))
@@ -48,13 +48,12 @@ def car_rental(
     first, second = (n[:, None] for n in np.divmod(np.arange(size**2), size))
     move = np.arange(-max_move, max_move + 1)
     morning_1, morning_2 = np.clip(first - move, 0, size - 1), np.clip(second + move, 0, size - 1)
-    transitions = day_1[morning_1][..., :, None] * day_2[morning_2][..., None, :]
     rewards = price * (rented_1[morning_1] + rented_2[morning_2]) - move_cost * abs(move)[None]
-    return dense_mdp(
-        as_array("transitions", transitions.reshape(size**2, len(move), size**2), dtype),
-        as_array("rewards", rewards, dtype),
-        action_mask=(move <= first) & (-move <= second),
-    )
+    # The first site's day is the chance, and the second's is exogenous.
+    evening = np.arange(size)[None, None] * size + second[..., None]
+    day = sparse_mdp(evening, as_array("transitions", day_1[first], dtype), 0)
+    mask = (move <= first) & (-move <= second)
+    return from_stages(morning_1 * size + morning_2, rewards, mask, day, day_2)
 
 
 def _site(size: int, requests: Input, returns: Input) -> tuple[Input, Input]:

@@ -1,9 +1,13 @@
 """Single-product inventory control."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array
 
 from jaxdp.builders.function import function_mdp
+from jaxdp.builders.staged import staged_mdp
+from jaxdp.builders.survey import SMALL_ENTRIES
 from jaxdp.core.checks import Input, as_array, check_count, check_shape
 from jaxdp.envs._parameters import check_finite
 from jaxdp.models.base import MDP
@@ -28,17 +32,33 @@ def inventory(
     check_finite(price=price, fixed_cost=fixed_cost, unit_cost=unit_cost, holding_cost=holding_cost)
     params = capacity, demand, price, fixed_cost, unit_cost, holding_cost
     size = capacity + 1
-    return function_mdp(
-        _step, params, states=size, num_actions=size, num_events=len(demand), feasible=_fits
-    )
+    shared: Any = {
+        "states": size,
+        "num_actions": size,
+        "num_events": len(demand),
+        "feasible": _fits,
+    }
+    if size**2 * len(demand) <= SMALL_ENTRIES:  # Its table is then quicker to compile.
+        return function_mdp(_step, params, **shared)
+    return staged_mdp(_order, params, chance=_sell, **shared)
+
+
+def _order(params: Input, stock: Array, order: Array) -> tuple[Array, Array]:
+    fixed_cost, unit_cost, holding_cost = params[3:]
+    stock += order
+    return stock, -(fixed_cost * (order > 0) + unit_cost * order + holding_cost * stock)
+
+
+def _sell(params: Input, stock: Array, wanted: Array) -> tuple[Array, Array, Array]:
+    demand, price = params[1:3]
+    sold = jnp.minimum(stock, wanted)
+    return jnp.asarray(demand)[wanted], stock - sold, price * sold
 
 
 def _step(params: Input, stock: Array, order: Array, wanted: Array) -> tuple[Array, Array, Array]:
-    _, demand, price, fixed_cost, unit_cost, holding_cost = params
-    stock += order
-    sold = jnp.minimum(stock, wanted)
-    cost = fixed_cost * (order > 0) + unit_cost * order + holding_cost * stock
-    return jnp.asarray(demand)[wanted], stock - sold, price * sold - cost
+    stock, paid = _order(params, stock, order)
+    chance, left, earned = _sell(params, stock, wanted)
+    return chance, left, earned + paid
 
 
 def _fits(params: Input, stock: Array, order: Array) -> Array:

@@ -5,7 +5,8 @@ under its own name. A field that is None is left out, so adding an optional fiel
 Renaming or reshaping one is a new format, and needs a migration here.
 
 A class that can be written so declares its `kind` as `saved_as`, and lives in the module of that
-name in `jaxdp.models`. Any other is written as its transitions.
+name in `jaxdp.models`. Any other is written as its transitions. A field that is itself of such a
+class is written in the same way, with its name and a dot before each key.
 """
 
 import dataclasses
@@ -38,14 +39,36 @@ def write_archive(path: Path, labelled: Labelled) -> None:
         sizes = mdp.num_states, mdp.num_actions
         entries, terminal = transitions_of(mdp), np.asarray(mdp.terminal)
         mdp = build(entries, *sizes, mdp.start, math.prod(sizes), terminal=terminal)
-    fields = {f.name: x for f in dataclasses.fields(mdp) if (x := getattr(mdp, f.name)) is not None}
     header = {
         "format_version": FORMAT_VERSION,
-        "kind": kind_of(type(mdp)),
         "states": labelled.states,
         "actions": labelled.actions,
     }
-    write_arrays(path, header | fields)
+    write_arrays(path, header | _flattened(mdp))
+
+
+def _flattened(part: Any, prefix: str = "") -> dict[str, Any]:
+    arrays = {f"{prefix}kind": kind_of(type(part))}
+    for name, x in ((f.name, getattr(part, f.name)) for f in dataclasses.fields(part)):
+        if kind_of(type(x)) is not None:
+            arrays |= _flattened(x, f"{prefix}{name}.")
+        elif x is not None:
+            arrays[prefix + name] = x
+    return arrays
+
+
+def _unflattened(arrays: Any, prefix: str = "") -> Any:
+    cls = _class_of(str(arrays[f"{prefix}kind"]))
+
+    def field(f: dataclasses.Field[Any]) -> Any:
+        key = prefix + f.name
+        if f"{key}.kind" in arrays:
+            return _unflattened(arrays, f"{key}.")
+        if key not in arrays and (f.name == "done" or f.default is None):
+            return None
+        return int(arrays[key]) if f.metadata == STATIC else arrays[key]
+
+    return cls(**{f.name: field(f) for f in dataclasses.fields(cls)})
 
 
 def read_archive(path: Path, max_states: int) -> Labelled:
@@ -72,14 +95,9 @@ def _rebuild(arrays: Any) -> Labelled:
         raise ValueError(
             f"it has format {version}, and this jaxdp reads format {FORMAT_VERSION}; upgrade jaxdp"
         )
-    cls = _class_of(str(arrays["kind"]))
-
-    def field(f: dataclasses.Field[Any]) -> Any:
-        if f.name not in arrays and (f.name == "done" or f.default is None):
-            return None
-        return int(arrays[f.name]) if f.metadata == STATIC else arrays[f.name]
-
-    mdp = on_device(cls(**{f.name: field(f) for f in dataclasses.fields(cls)}))
+    mdp = on_device(_unflattened(arrays))
+    if not isinstance(mdp, MDP):
+        raise ValueError("it is damaged: it holds only a part of a model")
     labelled = Labelled(mdp, arrays["states"].tolist(), arrays["actions"].tolist())
     counts = len(labelled.states), len(labelled.actions)
     if counts != (mdp.num_states, mdp.num_actions) or not (_fits(mdp) and _is_sound(mdp)):
@@ -107,13 +125,14 @@ def _fits(mdp: MDP) -> bool:
 @jax.jit
 def _is_sound(mdp: MDP) -> jax.Array:
     sound = mdp.valid & (mdp.rewards < jnp.inf).all() & mdp.available.any(0).all()
-    for name, array in vars(mdp).items():
-        if array is None:
-            continue
+    for path, array in jax.tree.leaves_with_path(mdp):
+        name = path[-1].name
         if name.endswith("payoffs"):
             sound &= jnp.isfinite(array).all()
         elif name.endswith(("successors", "state")):
             sound &= ((array >= 0) & (array < mdp.num_states)).all()
+        elif name == "after":
+            sound &= ((array >= 0) & (array <= vars(mdp)["num_afterstates"])).all()
         elif name.endswith(("probabilities", "matrix", "start")):
             sound &= (array >= 0).all()
     mass = mdp.expect(jnp.ones_like(mdp.start)) + mdp.ending

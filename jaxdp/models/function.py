@@ -33,12 +33,12 @@ class FunctionMDP(Table):
     def row_length(self) -> int:
         return self.rule.num_events
 
-    def _rows(self, numbers: Array) -> tuple[Array, Array]:
+    def lists(self, numbers: Array) -> tuple[Array, Array]:
         """Successors and scaled probabilities, `[n, A, E]`."""
         return self._transitions(numbers)[:2]
 
     def _transitions(self, numbers: Array) -> tuple[Array, Array, Array, Array | None]:
-        """`_rows`, each transition's reward, and the probabilities of those that are done."""
+        """`lists`, each transition's reward, and the probabilities of those that are done."""
         every = self.rule.all_actions(numbers)
         actions = every if self.actions is None else self.actions[:, numbers].T
         used = (self.rewards[:, numbers] > -jnp.inf).T & ~self.terminal[numbers][:, None]
@@ -57,7 +57,7 @@ class FunctionMDP(Table):
 
     def _reduce(self, value: Array, over_events: Callable[[Array, Array, Array], Array]) -> Array:
         def rows(mdp: FunctionMDP, value: Array, numbers: Array) -> Array:
-            successors, chances = mdp._rows(numbers)
+            successors, chances = mdp.lists(numbers)
             return over_events(chances, gather(value, successors), value[numbers][:, None, None]).T
 
         return self._over_states(rows, value)
@@ -72,7 +72,7 @@ class FunctionMDP(Table):
         return self._reduce(value, lambda p, there, _: jnp.where(p > 0, there, -jnp.inf).max(-1))
 
     def successors_of(self, state: Array) -> tuple[Array, Array]:
-        successors, chances = self._rows(state.astype(jnp.int32)[None])
+        successors, chances = self.lists(state.astype(jnp.int32)[None])
         return successors[0], chances[0]
 
     def restrict(self, action: Array) -> MDP:

@@ -69,7 +69,8 @@ def check_listing(count: int, dtype: np.dtype) -> None:
 
 def list_outcomes(mdp: Any) -> Transitions:
     """Every outcome of a concrete model that can happen, as NumPy arrays."""
-    size = min(mdp.num_states, max(1, _BLOCK_ENTRIES * mdp.num_states // mdp.work))
+    width = jax.eval_shape(lambda mdp: mdp.outcomes_of(jnp.int32(0)), mdp).reward.size
+    size = min(mdp.num_states, max(1, _BLOCK_ENTRIES // width))
     parts, count = [], 0
     for begin in range(0, mdp.num_states, size):
         states = np.arange(begin, begin + size, dtype=np.int32)

@@ -9,12 +9,15 @@ from jax import Array
 from jaxdp.core.reductions import pick
 from jaxdp.models.base import MDP, View, model
 from jaxdp.models.dense import DenseMDP
+from jaxdp.models.discounted import Discounted
 from jaxdp.models.entries import Entries
 from jaxdp.models.sparse import SparseMDP
 
 
 def rewarded(mdp: MDP, rewards: Array, error: Array, valid: Array) -> MDP:
     """The same transitions, paying `rewards[A, S]` whatever the outcome."""
+    if isinstance(mdp, Discounted):  # It stays outermost, where samplers and refusals find it.
+        return dataclasses.replace(mdp, mdp=rewarded(mdp.mdp, rewards, error, valid))
     fields = {"rewards": rewards, "reward_error": error, "valid": mdp.valid & valid}
     if isinstance(mdp, SparseMDP | DenseMDP):  # These keep their own kernels and their files.
         return dataclasses.replace(mdp.for_solvers(), **fields, row_errors=None)  # type: ignore[type-var]

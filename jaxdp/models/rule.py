@@ -34,6 +34,23 @@ class Results(NamedTuple):
         return results if results.done is None else results._replace(done=results.done != 0)
 
 
+Space = int | tuple[int, ...]
+"""A count of states, or the shape of a grid of them."""
+
+
+def size_of(space: Space) -> int:
+    """How many states there are."""
+    return space if isinstance(space, int) else math.prod(space)
+
+
+class Stage(NamedTuple):
+    """A function that leads from one space to another, and what messages call its parts."""
+
+    name: str
+    source: str
+    into: Space
+
+
 @model
 class Rule:
     """The traces of the user's functions, and the spaces they act on."""
@@ -41,14 +58,21 @@ class Rule:
     step: Traced
     feasible: Traced | None
     terminal: Traced | None
-    states: int | tuple[int, ...] = dataclasses.field(metadata=STATIC)
+    states: Space = dataclasses.field(metadata=STATIC)
     num_actions: int = dataclasses.field(metadata=STATIC)
     num_events: int = dataclasses.field(metadata=STATIC)
+    stage: Stage | None = dataclasses.field(default=None, metadata=STATIC)
+    """None if the function is a whole step."""
+
+    @property
+    def targets(self) -> Space:
+        """The space of the next states."""
+        return self.states if self.stage is None else self.stage.into
 
     @property
     def num_states(self) -> int:
         """S."""
-        return self.states if isinstance(self.states, int) else math.prod(self.states)
+        return size_of(self.states)
 
     @property
     def num_transitions(self) -> int:
@@ -72,13 +96,17 @@ class Rule:
         return jnp.stack(jnp.unravel_index(number, self.states))
 
     def number(self, state: Input) -> Input:
-        """The number of a state, or of each in a NumPy array; -1 if there is no such state."""
+        """The number of a next state, or of each in an array; -1 if there is no such state."""
         xp = np if isinstance(state, np.ndarray) else jnp
-        sizes = np.asarray(self.states, np.int32)
-        whole, axes = state.astype(np.int32), tuple(range(-sizes.ndim, 0))
-        exists = ((state >= 0) & (state < sizes) & (state == whole)).all(axes)
-        strides = np.cumprod([1, *np.atleast_1d(sizes)[:0:-1]])[::-1].reshape(sizes.shape)
-        return xp.where(exists, (whole * strides.astype(np.int32)).sum(axes, np.int32), -1)
+        if isinstance(self.targets, int):
+            state = state[..., None]
+        number, exists = np.int32(0), np.True_
+        for axis, size in enumerate(np.ravel(self.targets).tolist()):  # XLA fuses no short sum.
+            given = state[..., axis]
+            whole = given.astype(np.int32)
+            number, exists = number * size + whole, exists & (given == whole)
+            exists &= (whole >= 0) & (whole < size)
+        return xp.where(exists, number, -1)
 
     def all_actions(self, numbers: Array) -> Array:
         """Every action for each of these states, `[n, A]`."""

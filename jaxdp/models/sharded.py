@@ -28,7 +28,7 @@ def shard(mdp: MDP, devices: Mesh | Sequence[Any] | None = None) -> MDP:
     processes, each builds the same model and calls this.
 
     Args:
-        mdp: a concrete sparse or function model.
+        mdp: a concrete sparse, function or staged model.
         devices: a mesh or a list; by default all of `jax.devices()`.
     """
     if devices is None:

@@ -20,6 +20,7 @@ from jaxdp.core.solution import Solution, Status, fail
 from jaxdp.linear import System
 from jaxdp.models.base import MDP
 from jaxdp.models.chain import follow
+from jaxdp.models.discounted import refuse_discounts, without_discounts
 from jaxdp.models.paced import Paced
 from jaxdp.models.robust import refuse
 from jaxdp.solvers import arguments, implicit
@@ -62,6 +63,7 @@ def average_reward(
     3.24
     """
     checks = arguments.check_model(mdp)
+    refuse_discounts(mdp, "average_reward", "The average reward discounts nothing")
     if policy is not None:
         policy = arguments.check_policy(checks, "policy", policy, mdp)
     if durations is not None:
@@ -97,7 +99,7 @@ def stationary_distribution(mdp: MDP, policy: Input, *, start: Input = None) -> 
         refuse("stationary_distribution")
     policy = arguments.check_policy(checks, "policy", policy, mdp)
     start = mdp.start if start is None else checks.start(start, mdp.num_states, mdp.dtype)
-    shares = _shares(mdp.for_solvers(), policy, start, checks.valid)
+    shares = _shares(without_discounts(mdp).for_solvers(), policy, start, checks.valid)
     if not is_traced(shares) and np.isnan(shares).any():
         remedy = "" if mdp.dtype == np.float64 else " Use float64."
         arguments.warn(

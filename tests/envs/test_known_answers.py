@@ -128,6 +128,7 @@ SWEPT = {
     "inventory": ("price", 9.0),
     "perishable_inventory": ("demand_shape", 3.0),
     "river_swim": ("forward", 0.2),
+    "savings": ("persistence", 0.8),
     "slippery_walk": ("stay", 0.1),
     "text_map": ("step_reward", -0.2),
 }

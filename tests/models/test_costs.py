@@ -10,7 +10,7 @@ from jaxdp import envs
 
 FUNCTIONS = {
     "access_control", "cliff_walking", "forest", "gambler", "inventory", "perishable_inventory",
-    "river_swim",
+    "river_swim", "savings",
 }  # fmt: skip
 P, R = np.full((40, 2, 40), 1 / 40), np.ones((40, 2))
 S, A, NEXT = np.indices(P.shape)

@@ -24,6 +24,12 @@ def main():
     fewer_than_devices = jaxdp.sweep(lambda x: x + 1, {"x": [1, 2]})
     assert fewer_than_devices.tolist() == [2, 3]
 
+    savings = jaxdp.envs.savings(7, 3)  # Four devices cannot share 21 states evenly.
+    expected, actions = reference.policy_iteration(*jaxdp.to_dense(savings), 0.9)
+    split = jaxdp.value_iteration(jaxdp.shard(savings), 0.9)
+    np.testing.assert_allclose(split.value, expected, atol=1e-6, rtol=0)
+    np.testing.assert_array_equal(split.policy, actions)
+
     for kind, solver in (("ragged", jaxdp.policy_iteration), ("function", jaxdp.value_iteration)):
         expected, _ = reference.policy_iteration(*arrays(kind), 0.9)
         np.testing.assert_allclose(

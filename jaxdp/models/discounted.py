@@ -1,0 +1,114 @@
+"""A model whose discount depends on the state and the action."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdp.core.reductions import pick, roundoff
+from jaxdp.models.base import MDP, View, model
+from jaxdp.models.entries import Entries
+from jaxdp.models.outcomes import Outcomes
+
+_DISCOUNT_ROUNDINGS = 4
+"""A factor and its complement are rounded as they are stored, and then multiply or add."""
+
+
+@model
+class Discounted(View):
+    """To a solver, but not to a sampler, the share that a factor takes is a chance of ending."""
+
+    factors: Array
+    """`[A, S]`, or `[1, S]` if all actions share them."""
+    complements: Array
+    """`1 - factors`, taken before they were rounded to the model's precision."""
+    is_valid: Array
+
+    @property
+    def valid(self) -> Array:
+        return self.mdp.valid & self.is_valid
+
+    @property
+    def num_actions(self) -> int:
+        return self.mdp.num_actions
+
+    @property
+    def rewards(self) -> Array:
+        return self.mdp.rewards
+
+    @property
+    def available(self) -> Array:
+        return self.mdp.available
+
+    @property
+    def row_errors(self) -> Array | None:
+        return self.mdp.row_errors
+
+    @property
+    def relative_error(self) -> Array | float:
+        return self.mdp.relative_error + _DISCOUNT_ROUNDINGS * roundoff(self.start)
+
+    @property
+    def ending(self) -> Array:
+        return jnp.where(self.terminal[None], 1, self.complements + self.factors * self.mdp.ending)
+
+    def reward_range(self) -> tuple[Array, Array]:
+        return self.mdp.reward_range()
+
+    def expect(self, value: Array) -> Array:
+        return self.factors * self.mdp.expect(value)
+
+    def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
+        return self.factors * self.mdp.drift(value, through)
+
+    def drift_at(self, state: Array, value: Array) -> Array:
+        return self.factors[:, state] * self.mdp.drift_at(state, value)
+
+    def largest(self, value: Array) -> Array:
+        return jnp.where(self.factors > 0, self.mdp.largest(value), -jnp.inf)
+
+    def successors_of(self, state: Array) -> tuple[Array, Array]:
+        successors, chances = self.mdp.successors_of(state)
+        return successors, self.factors[:, state, None] * chances
+
+    def entries(self) -> Entries | None:
+        entries = self.mdp.entries()
+        return entries and entries.scaled(self.factors[0])
+
+    def restrict(self, action: Array) -> MDP | None:
+        if (chain := self.mdp.restrict(action)) is None:
+            return None
+        factors, complements = (pick(x, action)[None] for x in (self.factors, self.complements))
+        return Discounted(chain, factors, complements, self.is_valid)
+
+    def outcomes_of(self, state: Array) -> Outcomes:
+        return self.mdp.outcomes_of(state)
+
+    def for_solvers(self) -> MDP:
+        return dataclasses.replace(self, mdp=self.mdp.for_solvers())
+
+    def stored(self) -> MDP:
+        refuse_discounts(self, "A file or a list of transitions", "It has no place for them")
+        return self
+
+    def split(self, mesh: Any) -> MDP | None:
+        split = self.mdp.split(mesh)
+        return split and dataclasses.replace(self, mdp=split)
+
+
+def without_discounts(mdp: MDP) -> MDP:
+    """The transitions as they are sampled."""
+    while isinstance(mdp, Discounted):
+        mdp = mdp.mdp
+    return mdp
+
+
+def refuse_discounts(mdp: MDP, what: str, reason: str) -> None:
+    """Say that something cannot take discounts, if the model has any."""
+    if isinstance(mdp, Discounted):
+        raise ValueError(
+            f"{what} does not take a model from with_discounts. {reason}, so pass the model "
+            "without its discounts"
+        )
