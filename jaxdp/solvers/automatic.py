@@ -64,7 +64,8 @@ def choose_method(mdp: MDP) -> Choice:
     return Choice(
         "adaptive policy iteration",
         f"With {size}, an exact evaluation of every policy would cost too much. Each gets only "
-        "as many sweeps as pay, and a linear solve takes over if gamma makes them slow.",
+        "as many sweeps as pay, and a linear solve takes over if gamma makes them slow. A large "
+        "model that is mostly acyclic is first solved component by component.",
         "a constant that is surely below V*" if mdp.relaxes_in_place else "V = 0",
     )
 

@@ -73,7 +73,7 @@ class Plan:
         lanes = todo.varies and todo.varies[1].mdp
         algorithm = running.suited(algorithm, problem, Machine(todo.platform == "cpu", lanes))
         near_one = self.may_be_near_one and (problem.near_one is None or problem.near_one)
-        if is_episodic := todo.include(_EPISODES, near_one):
+        if transforms := todo.include(_EPISODES, near_one):
             problem, start = self._transformed(todo, algorithm, problem, start)
         progress = running.run(algorithm, problem, start, self.rows, todo.platform)
 
@@ -89,12 +89,12 @@ class Plan:
         chooses = problem.policy is None and progress.solution.policy.ndim == 1
         if chooses and todo.wanted.policy and not algorithm.is_exact:
             progress = then(SETTLE, finishing.settle)
-        if is_episodic:
+        if transforms:
             choose = functools.partial(undiscounted.choose, problem, progress)
             progress = todo.when(_EPISODES, near_one, choose, progress)
             progress = then(RACE, undiscounted.race)
         solution = self._certified(todo, problem, progress)
-        return undiscounted.restore(problem, solution) if is_episodic else solution
+        return undiscounted.restore(problem, solution) if transforms else solution
 
     def _certified(self, todo: Stages, problem: Problem, progress: Progress) -> Solution:
         """The solution, with each state's own bound if one for all of them did not do."""
@@ -144,11 +144,11 @@ def run(
     if unknown := options.keys() - Options.__annotations__.keys():
         known = ", ".join(Options.__annotations__)
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}; the options are {known}")
-    dtype, is_soft = mdp.dtype, options.get("temperature") is not None
+    dtype, has_temperature = mdp.dtype, options.get("temperature") is not None
     discount = Discount.of(checks, gamma, dtype)
     highest = _highest(checks, discount, options.get("max_gamma"))
     rule = arguments.check_rule(checks, options.get("temperature"), dtype)
-    if is_soft:
+    if has_temperature:
         text = "a temperature needs gamma below 1, except in backward_induction"
         checks.require(discount.complement > 0, lambda: text)
     if not mdp.is_linear:
@@ -157,12 +157,12 @@ def run(
     limits = arguments.check_stop(checks, options.get("tol"), options.get("max_iterations"), dtype)
     start = Start(arguments.check_init(checks, options.get("init"), mdp), init_policy)
     rows = check_count("history", options.get("history") or 0, least=0)
-    policy_shape = (mdp.num_states, mdp.num_actions) if is_soft else (mdp.num_states,)
+    policy_shape = (mdp.num_states, mdp.num_actions) if has_temperature else (mdp.num_states,)
     row_size = mdp.num_states + int(np.prod(policy_shape))
     if rows:
         check_memory(f"a history of {rows:,} iterations", 2 * rows * row_size * dtype.itemsize)
 
-    episodic = not is_soft and mdp.is_linear and bool(is_near_one(highest))
+    episodic = not has_temperature and mdp.is_linear and bool(is_near_one(highest))
     near_one = is_near_one(discount) if episodic and is_traced(discount) else None
     long = episodic or bool(highest.complement * SHORT_HORIZON < 1)
     plan = Plan(episodic, long, episodic and mdp.may_gain(), rows, _like(policy_shape, dtype, rows))

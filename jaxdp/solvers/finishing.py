@@ -59,15 +59,15 @@ def sharpen(problem: Problem, progress: Progress) -> Progress:
         width = ranges.high - jnp.minimum(ranges.low, -peak(-earned))
         loss = jnp.maximum(bound, rounded_up(width * horizon))
         holds |= (
-            at_floor & (loss <= tolerance.allowed(smallest - bound, scale)) & ~problem.is_episodic
+            at_floor & (loss <= tolerance.allowed(smallest - bound, scale)) & ~problem.is_near_one
         )
     holds &= bound < jnp.inf
 
     fields = {"value": value + shift, "policy": policy.T, "error_bound": bound}
-    unproven = ~holds & (at_floor | problem.is_episodic) & (scale < jnp.inf)
+    unproven = ~holds & (at_floor | problem.is_near_one) & (scale < jnp.inf)
     is_long = unproven & ~(horizon <= statewise.SHORT_HORIZON)
-    encloses = is_long | (unproven & problem.is_episodic)
-    stages = {TIGHTEN: unproven, ENCLOSE: encloses, FORECAST: is_long & ~problem.is_episodic}
+    encloses = is_long | (unproven & problem.is_near_one)
+    stages = {TIGHTEN: unproven, ENCLOSE: encloses, FORECAST: is_long & ~problem.is_near_one}
     solution = _updated(progress.solution, holds, **fields)
     return Progress(solution, solution.value, bounds, horizon, progress.pending | flags(stages))
 

@@ -61,6 +61,11 @@ class Periods:
         # Where S = A, only its type tells actions `[H, S]` from probabilities `[S, A]`.
         count = max(self.horizon, *policy.shape[:1], 0) if may_be_longer else self.horizon
         is_timed = policy.shape == (count, size[0]) and jnp.issubdtype(policy.dtype, jnp.integer)
+        if is_timed and may_be_longer and policy.shape == size and _may_be_chances(policy):
+            raise ValueError(
+                f"policy of shape {size} could hold probabilities [S, A] or each period's actions "
+                "[H, S]; pass probabilities as floats, or actions as jax.nn.one_hot(policy, A)"
+            )
         shapes = {"[S]": size[:1], "[S, A]": size}
         timed = {"[H, S]": (count, size[0]), "[H, S, A]": (count, *size)}
         check_shape("policy", policy, shapes | timed)  # type: ignore[arg-type]
@@ -125,3 +130,7 @@ class Periods:
                 raise ValueError(f"in period {t}, {error}") from None
         which = f"the model of period {t}" if callable(models) else "mdp"
         raise ValueError(f"{which} was built from invalid traced input; build it outside jit")
+
+
+def _may_be_chances(policy: Input) -> bool:
+    return not is_traced(policy) and bool((policy >= 0).all() and (policy.sum(1) == 1).all())

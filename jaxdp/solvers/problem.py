@@ -46,7 +46,7 @@ class Problem(NamedTuple):
         return self.valid & self.mdp.valid
 
     @property
-    def is_episodic(self) -> Array:
+    def is_near_one(self) -> Array:
         """Whether this lane is solved as episodes."""
         return self.is_valid & (
             self.episodes is not None if self.near_one is None else self.near_one
@@ -56,7 +56,7 @@ class Problem(NamedTuple):
         """The equation to solve."""
         active = jnp.asarray(active) & self.is_valid
         if self.episodes is None:
-            return Bellman(self.subject, self.discount, self.rule, active & ~self.is_episodic)
+            return Bellman(self.subject, self.discount, self.rule, active & ~self.is_near_one)
         active &= self.episodes.has_end | (self.discount.complement > 0)
         mdp = self.episodes.transform(self.subject, self.near_one)
         return EpisodicBellman(mdp, self.discount, self.rule, active)

@@ -64,7 +64,7 @@ def first_value(
     if start.value is not None:
         return tamed(start.value, bellman)
     guess = algorithm.guess(bellman)
-    return None if guess is None else jnp.where(problem.is_episodic, 0, guess)
+    return None if guess is None else jnp.where(problem.is_near_one, 0, guess)
 
 
 def suited(algorithm: Algorithm, problem: Problem, machine: Machine) -> Algorithm:
@@ -98,7 +98,7 @@ def run(algorithm: Algorithm, problem: Problem, start: Start, rows: int, platfor
         # rest. Taking the common part off a guess keeps its rounding as small as a cold start's.
         depth, height = peaks(-value, value)
         offset = jnp.where(
-            stop.bounds.has_end | problem.is_episodic, 0, jnp.clip(0, -depth, height)
+            stop.bounds.has_end | problem.is_near_one, 0, jnp.clip(0, -depth, height)
         )
         value -= offset
     policy = None if start.policy is None else problem.rule.conform(start.policy, bellman.mdp)
@@ -126,7 +126,7 @@ def succeed(algorithm: Algorithm, problem: Problem, progress: Progress, platform
         ending = ending_policy(
             bellman, problem.episodes, best_actions(bellman, progress.iterate, 0)
         )
-        policy = select(problem.is_episodic, ending, policy)
+        policy = select(problem.is_near_one, ending, policy)
     counts = {"iterations": solution.iterations, "sweeps": solution.sweeps}
     first = Run.first(bellman, solution.value, stop)._replace(**counts, history=solution.history)
     start = Start(None, problem.rule.conform(policy, bellman.mdp))

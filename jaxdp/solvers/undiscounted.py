@@ -66,7 +66,7 @@ def stop_gains(problem: Problem, found: Cycles, episodes: Episodes) -> Episodes:
 @jax.jit
 def is_unsound(algorithm: Algorithm, problem: Problem, given: Start) -> Array:
     """Whether an algorithm cannot begin from this start."""
-    bellman: Any = problem.bellman(problem.is_episodic)
+    bellman: Any = problem.bellman(problem.is_near_one)
     assert problem.episodes is not None
     if algorithm.needs_policy:
         return bellman.active
@@ -109,7 +109,7 @@ def _choosing(progress: Progress, policy: Array) -> Progress:
 @jax.jit
 def choose(problem: Problem, progress: Progress) -> Progress:
     """Of the best policies, take the one that ends soonest. Long episodes are left to `race`."""
-    bellman: Any = problem.bellman(problem.is_episodic)
+    bellman: Any = problem.bellman(problem.is_near_one)
     weights, is_large = _best_actions(bellman, progress), bellman.mdp.num_states > _MOST_RACED
     if is_large:
         policy, ends = policies.first_tie(bellman, weights)
