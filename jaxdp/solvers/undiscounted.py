@@ -16,7 +16,7 @@ from jaxdp.episodes import analysis, cycles, policies
 from jaxdp.episodes.analysis import Episodes
 from jaxdp.episodes.cycles import Cycles
 from jaxdp.models.ordered import Ordered
-from jaxdp.solvers.problem import ENCLOSE, FORECAST, RACE, SETTLE, Problem, Progress, flags
+from jaxdp.solvers.problem import ENCLOSE, FORECAST, RACE, SETTLE, SHARPEN, Problem, Progress, flags
 from jaxdp.solvers.running import first_value, tamed
 
 _MOST_RACED = 2**12
@@ -109,14 +109,17 @@ def _choosing(progress: Progress, policy: Array) -> Progress:
 @jax.jit
 def choose(problem: Problem, progress: Progress) -> Progress:
     """Of the best policies, take the one that ends soonest. Long episodes are left to `race`."""
-    bellman: Any = problem.bellman(problem.is_near_one)
+    # A discount that is felt has already shown the first ties to lose next to nothing.
+    is_proven = progress.needs(SHARPEN) & progress.solution.converged
+    is_proven &= problem.discount.complement > 0
+    bellman: Any = problem.bellman(problem.is_near_one & ~is_proven)
     weights, is_large = _best_actions(bellman, progress), bellman.mdp.num_states > _MOST_RACED
     if is_large:
         policy, ends = policies.first_tie(bellman, weights)
     else:
         most = _FEWEST_SWEEPS + progress.solution.sweeps
         policy, ends = policies.quickest_by_sweeps(bellman, weights, most)
-    races = bellman.active & ~ends
+    policy, races = select(bellman.active, policy, progress.solution.policy), bellman.active & ~ends
     # Without a forecast, a bound costs two backups for each step of an episode, or a pass in order.
     is_long = races | (is_large and not isinstance(problem.mdp, Ordered))
     pending = progress.pending | flags({RACE: races, FORECAST: is_long & progress.needs(ENCLOSE)})
