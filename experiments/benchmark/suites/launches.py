@@ -17,8 +17,10 @@ from jax.experimental import topologies
 import jaxdp
 from experiments.benchmark.suites import Figures, Runs
 from experiments.benchmark.workloads import grid, random_dense, random_sparse
+from jaxdp.core import stages
 from jaxdp.core.sweeping import FIXED_SWEEPS
 from jaxdp.sweeps.chunks import chunk_size_for
+from jaxdp.sweeps.demand import run_with
 from jaxdp.sweeps.program import trace_setting
 
 _H100 = {
@@ -76,7 +78,10 @@ def between_tests(function: Callable[..., Any], *arguments: Any) -> Count:
     shapes = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(np.shape(x), x.dtype, sharding=on_card), arguments
     )
-    text = jax.jit(function).lower(*shapes).compile().as_text() or ""
+    # Only the main loop is counted, so the rare stages need not be compiled.
+    jaxpr = jax.make_jaxpr(function)(*shapes)
+    common = jax.jit(lambda *x: run_with(stages.NONE, jaxpr.jaxpr, (*jaxpr.consts, *x)))
+    text = common.lower(*jax.tree.leaves(shapes)).compile().as_text() or ""
     bodies = dict(re.findall(r"^(?:ENTRY )?%([\w.\-]+) [^\n]*\{\n(.*?)^\}", text, re.M | re.S))
     entry = bodies[re.findall(r"^ENTRY %([\w.\-]+)", text, re.M)[0]]
     return max(_count(body, bodies) for body in re.findall(r" while\(.*body=%([\w.\-]+)", entry))
@@ -115,7 +120,7 @@ def count(name: str) -> Figures:
     mdp, gammas = model(), np.linspace(0.5, 0.99, lanes)
 
     def values(mdp: jaxdp.MDP, gamma: Any) -> jax.Array:
-        return solver(mdp, gamma, tol=1e-6, max_gamma=0.99).value
+        return solver(mdp, gamma, tol=1e-6).value
 
     if lanes == 1:
         launches, waits = between_tests(values, mdp, gammas[0])
