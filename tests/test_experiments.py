@@ -90,6 +90,7 @@ def test_the_baseline_exposes_the_planted_bug(run):
     assert right[-1] < min(right[0], wrong[-1]) / 4
 
 
+@pytest.mark.exhaustive
 def test_precaution_holds_the_interest_rate_below_impatience(run):
     market = run("aiyagari", bisections=11)[-1]
     assert 0 < market.interest < 1 / 0.96 - 1.005

@@ -337,6 +337,8 @@ def _exists(
 def table_fields(rows: Rows) -> dict[str, Any]:
     """The fields of a `Table` that come from its rows, action-major."""
     errors = rows.row_errors
+    if errors is not None and not is_traced(errors) and not errors.any():
+        errors = None
     return {
         "terminal": rows.terminal,
         "rewards": rows.rewards.T,

@@ -130,10 +130,13 @@ def _assemble(
         errors.append(part.pop("reward_error"))
         if not whole:
             whole = {name: _room_for(x, num_states) for name, x in part.items()}
+            whole["row_errors"] = None  # Only some blocks may have any.
             keep_payoffs = part["payoffs"] is not None
         elif part["payoffs"] is not None and not keep_payoffs:
             whole.clear()  # The earlier blocks' rewards are needed after all.
             return _assemble(check, num_states, block, keep_payoffs=True)
+        if part["row_errors"] is not None and whole["row_errors"] is None:
+            whole["row_errors"] = np.zeros_like(whole["rewards"])
         for name, x in part.items():
             if x is not None:
                 whole[name][..., states] = x

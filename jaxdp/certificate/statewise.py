@@ -9,7 +9,7 @@ So a backup turns a bound on either into another, which is better near the end o
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -62,11 +62,11 @@ def gaps_by_steps(bellman: Bellman, value: Array, later: Array) -> Array:
 
 
 def backed_up(
-    bellman: Bellman, value: Array, policy: Array, gaps: Array, next_value: Array, later: Errors
+    bellman: Bellman, value: Array, policy: Array, gaps: Any, next_value: Array, later: Errors
 ) -> Errors:
     """The errors of `value`, from those of the value one step later.
 
-    `gaps[2, A, S]` are a lower and an upper bound on `q - value`. A state's scale is backed up by
+    `gaps`, two tables `[A, S]`, are a lower and an upper bound on `q - value`. A state's scale is backed up by
     the least of the actions that may be optimal.
     """
     mdp = bellman.at(next_value).mdp
@@ -106,7 +106,7 @@ def tighten(
 ) -> tuple[Errors, Array]:
     """Back the bounds up until every state is within its tolerance. Says whether they all are."""
     advantages, rounding, largest = bellman.advantages(value), bellman.rounding(value), norm(value)
-    gaps = jnp.stack([advantages - rounding, advantages + rounding])
+    gaps = advantages - rounding, advantages + rounding
 
     def back_up(_: Array, state: tuple[Errors, Array, Array]) -> tuple[Errors, Array, Array]:
         old = state[0]

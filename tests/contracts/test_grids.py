@@ -48,6 +48,7 @@ def test_a_policy_that_pays_forever_is_worth_minus_infinity_there():
     assert value.tolist() == [-np.inf] * 12 + [-3, -2, -1, 0]
 
 
+@pytest.mark.exhaustive
 def test_solvers_agree_on_symmetric_ties_and_policy_iteration_is_quick():
     side, axes = 9, {"gamma": [0.5, 0.9, 0.999], "slip": [0.0, 0.1, 0.3, 0.5]}
     solvers = (

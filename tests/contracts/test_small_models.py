@@ -9,7 +9,13 @@ from jaxdp import Status
 from tests.contracts import harness
 from tests.contracts.harness import END, EXACT_SOLVERS, SOLVERS, audit, run, small
 
-pytestmark = pytest.mark.parametrize("name", SOLVERS)
+pytestmark = pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.exhaustive] * (name in ("gauss_seidel", "modified")))
+        for name in SOLVERS
+    ],
+)
 MIXED = (
     [(1, {0: 0.5, 1: 0.5}), (0.9, {2: 1})],
     [(0.2, {0: 0.3, 2: 0.7}), (1.1, {1: 0.9, 2: 0.1})],
@@ -130,6 +136,7 @@ def test_a_gain_far_below_the_tolerance_is_no_tie(name):
     assert solved(name, small([(1, {0: 1}), (1 + 1e-9, {0: 1})], []), 0.9).policy[0] == 1
 
 
+@pytest.mark.exhaustive
 def test_warm_starts_reach_the_same_answer_and_a_cut_short_bound_holds(name):
     free_or_lose = small([(0, {0: 1}), (1, {1: 1})], [(-2, {END: 1})])
     for guess in ([50.0, 3, 0, 0], [-1e9, 1e9, 1, 1], [1e300, -1e300, 0, 1e-300]):

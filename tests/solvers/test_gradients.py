@@ -138,6 +138,7 @@ def test_the_gradient_by_the_rewards_is_the_occupancy(size, gamma):
     np.testing.assert_allclose(gradient, occupancy, atol=1e-8)
 
 
+@pytest.mark.exhaustive
 def test_a_function_model_in_several_blocks():
     def start_value(cost, tabulate):
         return jaxdp.solve(

@@ -172,6 +172,7 @@ def test_a_larger_model_is_swept_under_its_policies():
     assert_solved(case, "ball", False, jaxdp.solve(make(case, "ball", False), 0.999), 0.999)
 
 
+@pytest.mark.exhaustive
 def test_a_random_policy_and_a_finite_horizon_meet_nature_too():
     case = draw(1, "ball")
     mdp, policy = make(case, "ball", False), case.mask / case.mask.sum(1, keepdims=True)

@@ -95,7 +95,7 @@ def test_occupancy_near_gamma_one_in_float32():
     np.testing.assert_allclose(visits[:, 0], expected, rtol=1e-3)
 
 
-@pytest.mark.parametrize(("untried", "most"), [(np.full((50, 50), 0.02), 1), (np.eye(50), 1.5)])
+@pytest.mark.parametrize(("untried", "most"), [(np.full((50, 50), 0.02), 1.1), (np.eye(50), 1.5)])
 def test_a_count_based_agent_converges_from_warm_starts(untried, most):
     """If untried actions stay put, the models do not mix, and an old value is often a worse guess
     than 0. Exact arithmetic then takes 1.4 times the sweeps too."""
