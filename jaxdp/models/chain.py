@@ -75,6 +75,8 @@ class Chain(View):
 
     def successors_of(self, state: Array) -> tuple[Array, Array]:
         successors, chances = self.mdp.successors_of(state)
+        if self.policy.ndim == 1:
+            return successors[self.policy[state]][None], chances[self.policy[state]][None]
         chances = self._weights_at(state)[:, None] * chances
         return successors.reshape(1, -1), chances.reshape(1, -1)
 
