@@ -15,6 +15,8 @@ UNROLL = 16
 _ONE_KERNEL = 2**14
 """XLA splits a reduction of one array into up to three kernels, and of several arrays into none.
 Up to this many entries, compiling those kernels costs more than they save."""
+_MANY_ACTIONS = 64
+"""A minimum over places runs twice as fast as `argmax`, but is more kernels to compile."""
 
 
 def top(table: Array) -> Array:
@@ -34,6 +36,9 @@ def total(table: Array) -> Array:
 
 def first(flags: Array) -> Array:
     """The first action whose flag holds, or 0 if none does: `[A, S] -> [S]`."""
+    if len(flags) > _MANY_ACTIONS and flags.size > _ONE_KERNEL:
+        places = lax.broadcasted_iota(jnp.int32, flags.shape, 0)
+        return jnp.where(flags, places, len(flags)).min(axis=0) % len(flags)
     if len(flags) > UNROLL:
         return lax.argmax(flags, 0, jnp.int32)
     action = jnp.zeros(flags.shape[1:], jnp.int32)

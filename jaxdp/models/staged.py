@@ -25,8 +25,10 @@ from jaxdp.models.rows import mean_reward
 from jaxdp.models.sharded import AXIS, placed
 from jaxdp.models.sparse import gather
 
-BLOCK_PAIRS = 2**16
-"""State-action pairs taken at a time, so that their action values stay in the cache."""
+BLOCK_PAIRS = 2**15
+"""State-action pairs taken at a time, so that their action values stay in a CPU's cache."""
+ACCELERATOR_PAIRS = 2**24
+"""There a block only saves memory, and must be large enough to be worth its launches."""
 
 
 @model
@@ -250,7 +252,8 @@ def in_runs(
     count: int,
 ) -> Any:
     """`read(moves, *own)` for `count` states, one run at a time. States are on the last axis."""
-    runs = min(count, -(-count * decision.num_actions // BLOCK_PAIRS))
+    pairs = BLOCK_PAIRS if jax.default_backend() == "cpu" else ACCELERATOR_PAIRS
+    runs = min(count, -(-count * decision.num_actions // pairs))
     size = -(-count // runs)
 
     def part(begin: Array | int) -> Any:

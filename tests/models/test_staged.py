@@ -97,7 +97,8 @@ def storage(request, monkeypatch):
         for module, name in itertools.product((staged, function), ("TABLE", "SMALL")):
             monkeypatch.setattr(module, f"{name}_ENTRIES", 0)
         monkeypatch.setattr(survey, "SMALL_ENTRIES", 0)
-        monkeypatch.setattr(kernels, "BLOCK_PAIRS", 8)
+        for name in ("BLOCK_PAIRS", "ACCELERATOR_PAIRS"):
+            monkeypatch.setattr(kernels, name, 16)
         jax.clear_caches()
     yield
     if request.param == "computed":
