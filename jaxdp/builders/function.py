@@ -120,7 +120,7 @@ def check_function_size(
 ) -> None:
     """Refuse a model that would not fit in memory even without its table."""
     check_size(num_states, max_states)
-    # The expected rewards are held twice while their blocks are joined. A block is at least one
+    # There are the expected rewards and a table of action values. A block is at least one
     # state, with a probability, a successor and a reward for each transition, raw and checked.
     numbers = 2 * num_states * num_actions + 2 * 3 * num_actions * num_events
     check_memory(

@@ -43,7 +43,7 @@ from jaxdp.models.decision import ComputedMoves, Moves, Returned
 from jaxdp.models.exogenous import Exogenous
 from jaxdp.models.rows import mean_reward
 from jaxdp.models.rule import Rule, Space, Stage, size_of
-from jaxdp.models.staged import StagedMDP, in_runs
+from jaxdp.models.staged import StagedMDP, read_moves
 
 _INDEX = jax.ShapeDtypeStruct((), np.int32)
 
@@ -216,23 +216,28 @@ def _assemble(
     """A model from its checked stages. `rows` is the chance, as one action for each afterstate."""
     error = np.zeros((), start.dtype)
     if rows is not None:
-        # The most that cancels between the stages is the lesser of a gain and a loss.
-        later = as_array("rewards", rows.rewards)
-        xp = namespace(later, decided.least, rows.reward_error)
-        fall, rise = (-later.min(), later.max()) if xp is np else _reach(later)
-        both = xp.maximum(xp.minimum(decided.most, fall), xp.minimum(-decided.least, rise))
-        both = xp.maximum(both, 0).astype(start.dtype)
-        error = mean_reward(0 * both, 2 * both, rows.row_length + 1)[1]
-        error += as_array("rewards", rows.reward_error)
+        numbers = decided.least, decided.most, rows.rewards, rows.reward_error, rows.row_length
+        error = (_traced_error if is_traced(numbers) else _reward_error)(*numbers)
     chance = None if rows is None else Chance(rows)
     count = len(start) if rows is None else rows.num_states
     fields: Any = start, decided.terminal, checks.valid, error, decided.decision, count
     return on_device(StagedMDP(*fields, chance=chance, exogenous=exogenous))
 
 
-def _reach(rewards: Array) -> tuple[Array, ...]:
-    rewards = lax.stop_gradient(rewards)
-    return peaks(-rewards, rewards)
+def _reward_error(least: Input, most: Input, later: Input, own: Input, length: int) -> Input:
+    """Chance's `own`, and that of the most that can cancel: the lesser of a gain and a loss."""
+    xp = namespace(least, most, later, own)
+    later = xp.asarray(later)
+    fall, rise = (-later.min(), later.max()) if xp is np else peaks(-later, later)
+    both = xp.maximum(xp.minimum(most, fall), xp.minimum(-least, rise))
+    both = xp.maximum(both, 0).astype(later.dtype)
+    return xp.asarray(own) + mean_reward(0 * both, 2 * both, length + 1)[1]
+
+
+@functools.partial(jax.jit, static_argnums=4)  # So that a model for each period is traced quickly.
+def _traced_error(*numbers: Any) -> Array:
+    least, most, later, own = lax.stop_gradient(numbers[:4])
+    return _reward_error(least, most, later, own, numbers[4])
 
 
 def _decided(checks: Checks, computed: ComputedMoves, has_chance: bool) -> _Decided:
@@ -302,7 +307,7 @@ def _survey(computed: ComputedMoves, has_chance: bool) -> tuple[_Decided, Array]
         most = jnp.where((paid < jnp.inf) & (moves.after >= 0), paid, jnp.inf).max(0)
         return jnp.where(paid > -jnp.inf, paid, jnp.inf).min(0), most
 
-    least, most = in_runs(extremes, lax.stop_gradient(decision), (), 0, rule.num_states)
+    least, most = read_moves(extremes, lax.stop_gradient(decision), (), 0, rule.num_states)
     first = jnp.zeros((1, 1), jnp.int32)
     terminal = computed.returned(0, rule.num_states, first).terminal
     decided = _Decided(decision, terminal)

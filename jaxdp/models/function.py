@@ -85,7 +85,7 @@ class FunctionMDP(Table):
         return outcomes(self, state, *jax.tree.map(lambda x: x[0], rows))
 
     def stored(self) -> MDP:
-        # A successor, a probability and a reward each, in blocks and then joined.
+        # A successor, a probability and a reward each, here and in the file's copy.
         size = 2 * self.work * (np.dtype(np.int32).itemsize + 2 * self.dtype.itemsize)
         check_memory(f"a table of {self.work:,} transitions", size)
         successors, chances, payoffs, ended, differ = _tabulated(self)

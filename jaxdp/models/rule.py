@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxdp.core.blocks import in_runs
 from jaxdp.core.checks import Input
 from jaxdp.core.tracing import Traced
 from jaxdp.models.base import STATIC, model
@@ -156,18 +157,9 @@ class Rule:
         It covers `count` states from `first`, by default all, each with `width` actions.
         """
         count = count or self.num_states
-        blocks = min(count, -(-count * width * self.num_events // BLOCK_ENTRIES))
-        size = -(-count // blocks)
 
-        def block(begin: Array | int) -> Any:
+        def block(begin: Array | int, size: int) -> Any:
             numbers = first + begin + jnp.arange(size, dtype=jnp.int32)
             return compute(jnp.minimum(numbers, self.num_states - 1))
 
-        def join(parts: Array) -> Array:
-            return jnp.moveaxis(parts, 0, -2).reshape(*parts.shape[1:-1], -1)[..., :count]
-
-        if size == count:
-            return block(0)
-        # With the checkpoint a gradient computes each block again, and so stores none.
-        parts = lax.map(jax.checkpoint(block), jnp.arange(0, count, size, dtype=jnp.int32))
-        return jax.tree.map(join, parts)
+        return in_runs(block, count, -(-count * width * self.num_events // BLOCK_ENTRIES))

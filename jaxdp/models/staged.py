@@ -14,6 +14,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
+from jaxdp.core.blocks import in_runs
 from jaxdp.core.checks import check_memory, is_traced
 from jaxdp.core.reductions import anywhere, roundoff, top
 from jaxdp.models.base import MDP, STATIC, model
@@ -147,15 +148,15 @@ class StagedMDP(MDP):
     def read_q(self, read: Callable[..., Any], value: Array | None, gamma: Array, *own: Any) -> Any:
         worth = None if value is None else self._worth(value, gamma)
 
-        def read_moves(moves: Moves, *own: Any) -> Any:
+        def read_block(moves: Moves, *own: Any) -> Any:
             q = self._paid(moves)[0] if worth is None else moves.paid + _at(worth, moves.after)
             return read(q, *own)
 
-        return self._over_states(read_moves, *own)
+        return self._over_states(read_block, *own)
 
     def _over_states(self, read: Callable[..., Any], *own: Array) -> Any:
         """`read(moves, *own)` over all states. A sharded model runs it in parts."""
-        return in_runs(read, self.decision, own, 0, self.num_states)
+        return read_moves(read, self.decision, own, 0, self.num_states)
 
     def backup(self, value: Array, gamma: Array) -> Array:
         return self.read_q(top, value, gamma)
@@ -218,7 +219,7 @@ class ShardedStagedMDP(StagedMDP):
         begins = np.minimum(count * np.arange(self.mesh.size), self.num_states - count)
 
         def share(begin: Array) -> Any:
-            found = in_runs(read, self.decision, own, begin[0], count)
+            found = read_moves(read, self.decision, own, begin[0], count)
             return jax.tree.map(jnp.transpose, found)
 
         split: Any = jax.shard_map(
@@ -244,7 +245,7 @@ def _at(worth: Array, after: Array, nowhere: float = 0.0) -> Array:
     return gather(jnp.append(worth, np.array([nowhere], worth.dtype)), after)
 
 
-def in_runs(
+def read_moves(
     read: Callable[..., Any],
     decision: Moves | ComputedMoves,
     own: tuple[Array, ...],
@@ -253,21 +254,9 @@ def in_runs(
 ) -> Any:
     """`read(moves, *own)` for `count` states, one run at a time. States are on the last axis."""
     pairs = BLOCK_PAIRS if jax.default_backend() == "cpu" else ACCELERATOR_PAIRS
-    runs = min(count, -(-count * decision.num_actions // pairs))
-    size = -(-count // runs)
 
-    def part(begin: Array | int) -> Any:
+    def part(begin: Array | int, size: int) -> Any:
         parts = (lax.dynamic_slice_in_dim(x, first + begin, size, -1) for x in own)
         return read(decision.block(first + begin, size), *parts)
 
-    def fill(n: Array, whole: Any) -> Any:
-        begin = jnp.minimum(n * size, count - size).astype(jnp.int32)
-        return jax.tree.map(
-            lambda x, new: lax.dynamic_update_slice_in_dim(x, new, begin, -1), whole, part(begin)
-        )
-
-    if size == count:
-        return part(0)
-    shapes = jax.eval_shape(part, jnp.int32(0))
-    empty = jax.tree.map(lambda x: jnp.zeros((*x.shape[:-1], count), x.dtype), shapes)
-    return lax.fori_loop(0, -(-count // size), fill, empty)
+    return in_runs(part, count, -(-count * decision.num_actions // pairs))

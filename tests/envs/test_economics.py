@@ -28,7 +28,9 @@ def test_a_risk_aversion_of_one_pays_the_logarithm():
 
 
 def test_the_seasonal_inventory():
-    plan = staged_models.seasonal(by_hand.seasonal_demand())
+    chances = by_hand.seasonal_demand()
+    plan = staged_models.seasonal(chances)
+    np.testing.assert_array_equal(plan.policy, by_hand.seasonal_by_hand(chances)[1])
     assert plan.converged
     assert float(plan.value[0, 0]) == pytest.approx(-3654.5733722, abs=1e-7)
 
