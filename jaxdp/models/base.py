@@ -244,7 +244,7 @@ class MDP(abc.ABC):
 
     @property
     def is_listed(self) -> bool:
-        """Whether the entries are stored, so that listing them costs no more than a sweep."""
+        """Whether listing the entries costs no more than a sweep, as when they are stored."""
         return False
 
     def entries(self) -> Entries | None:

@@ -51,6 +51,10 @@ class GridMDP(MDP):
     def row_length(self) -> int:
         return 3
 
+    @property
+    def is_listed(self) -> bool:
+        return True  # Its entries follow from a cell's number, at the cost of a sweep.
+
     def _landings(self, value: Array) -> list[Array]:
         return stencil.landings(value, self.can_move, self.cols)
 
