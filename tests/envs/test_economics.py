@@ -30,7 +30,8 @@ def test_a_risk_aversion_of_one_pays_the_logarithm():
 def test_the_seasonal_inventory():
     chances = by_hand.seasonal_demand()
     plan = staged_models.seasonal(chances)
-    np.testing.assert_array_equal(plan.policy, by_hand.seasonal_by_hand(chances)[1])
+    with jax.numpy_rank_promotion("allow"):
+        np.testing.assert_array_equal(plan.policy, by_hand.seasonal_by_hand(chances)[1])
     assert plan.converged
     assert float(plan.value[0, 0]) == pytest.approx(-3654.5733722, abs=1e-7)
 
