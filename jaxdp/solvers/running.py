@@ -52,7 +52,7 @@ def _stop(problem: Problem, bellman: Bellman, bounds: Bounds, platform: str) -> 
 def tamed(guess: Array, bellman: Bellman) -> Array:
     """A caller's guess, finite and within reach of V*, which is at most `|T 0| / (1 - gamma)`."""
     guess = jnp.where(jnp.isfinite(guess) & ~bellman.mdp.terminal, guess, 0)
-    size = norm(bellman.best(bellman.q(None)))
+    size = norm(bellman.read_q(bellman.rule.best, None))
     limit = jnp.where(size > 0, _WILD * size / bellman.discount.complement, 0)
     return jnp.clip(guess.astype(size.dtype), -limit, limit)
 
@@ -156,11 +156,12 @@ def _progress(
         q = bellman.q(run.value)
         margin = ties.settled_margin(bellman, run.value, bound, notes.estimate.horizon)
         policy = bellman.rule.greedy(q, near_best(q, margin))
-    elif policy is None or ties.can_settle(bellman):  # On a large model one more pass would show.
+    elif ties.can_settle(bellman):  # On a large model one more pass would show.
         q = bellman.q(run.value)
         policy = bellman.greedy(q)
-        if ties.can_settle(bellman):
-            in_doubt = notes.reached & ties.is_in_doubt(q, policy, bound)
+        in_doubt = notes.reached & ties.is_in_doubt(q, policy, bound)
+    elif policy is None:
+        policy = bellman.read_q(lambda q, _: bellman.greedy(q), run.value)
     failure = jnp.where(stalled, Status.PRECISION_LIMIT, Status.MAX_ITERATIONS)
     failure = jnp.where(valid, failure, Status.INVALID_INPUT)  # Such a lane took no step.
     solution = Solution(
