@@ -79,6 +79,12 @@ def over_lanes(
     sizes, total = batch.sizes, math.prod(batch.sizes)
     if not sizes:
         return one_lane(*arguments)
+    if not total:
+        shapes = (x.shape[sum(v) :] for x, v in zip(arguments, batch.varies, strict=True))
+        one = jax.eval_shape(
+            one_lane, *map(jax.ShapeDtypeStruct, shapes, (x.dtype for x in arguments))
+        )
+        return [jnp.zeros(sizes + x.shape, x.dtype) for x in one]
     pairs = list(zip(arguments, batch.varies, strict=True))
     side_by_side = jax.vmap(one_lane, [0 if any(varies) else None for _, varies in pairs])
     own = [math.prod(x.shape[sum(v) :]) * x.dtype.itemsize for x, v in pairs if any(v)]
