@@ -124,6 +124,11 @@ class Plan:
         finite = undiscounted.analyse(problem, cycles)
         episodes = when(may_gain, lambda: undiscounted.stop_gains(problem, cycles, finite), finite)
         problem = problem._replace(episodes=episodes)
+        is_plain = given.value is None and not (
+            algorithm.needs_policy or algorithm.needs_rising_start
+        )
+        if is_plain and not self.may_gain:  # With no gains, sweeps from 0 fall to V*.
+            return problem, given
         unsound = undiscounted.is_unsound(algorithm, problem, given)
         if not todo.include(_EPISODES, algorithm.needs_policy or unsound):
             return problem, given
