@@ -34,6 +34,9 @@ class Pace(NamedTuple):
     """How many to take. It is 1 unless the algorithm `is_sweeping`."""
     goal: Array
     """The loop will stop once `T v - v` is about this small."""
+    done: Array
+    """The iterations so far. Unlike a memory it is one number for all lanes, as a count must be
+    if they are to share a loop."""
 
 
 class Step(NamedTuple):

@@ -13,7 +13,7 @@ from jaxdp.core.reductions import peak
 from jaxdp.models.base import STATIC, model
 
 _FIRST_TURN, _LONGEST_TURN = 16, 256
-"""Passes between two tests. Each turn is half as long as all before it, within these limits."""
+"""Passes between two tests. They double every other turn, within these limits."""
 _LONG_ROWS, _FIRST_TURN_OF_LONG_ROWS = 16, 5
 """With this many successors a model mixes in a few passes, and a test costs little beside them."""
 
@@ -42,8 +42,9 @@ class InPlace(Algorithm):
         first = min(max(side, _FIRST_TURN), _LONGEST_TURN // 4)
         if bellman.mdp.row_length >= _LONG_ROWS:
             first = _FIRST_TURN_OF_LONG_ROWS
-        later = jnp.clip(done // 2, min(first, _FIRST_TURN), _LONGEST_TURN)
-        passes = self.passes or jnp.where(done == 0, first, later)
+        doublings = jnp.minimum(jnp.maximum(pace.done - 1, 0) // 2, _LONGEST_TURN.bit_length())
+        later = jnp.minimum(min(first, _FIRST_TURN) << doublings, _LONGEST_TURN)
+        passes = self.passes or jnp.where(pace.done == 0, first, later)
         value = bellman.relax(value, passes)
         is_slow = done + passes > patience(bellman)
         return Step(value, bellman.backup(value) - value, passes, done + passes, is_last=is_slow)

@@ -59,7 +59,9 @@ def iterate(
         # The count is the same in all lanes, so that they can share the loop over their sweeps.
         length = stop.interval(count) if algorithm.is_sweeping else 1
         length = length if limit is None else jnp.minimum(length, jnp.maximum(limit - count, 1))
-        step, history = _steps(algorithm, live, run, memory, Pace(length, stop.goal(run.watch)))
+        step, history = _steps(
+            algorithm, live, run, memory, Pace(length, stop.goal(run.watch), count)
+        )
         sweeps = run.sweeps + step.sweeps
         watch = stop.update(run.watch, step.value, step.change, _moved(step), sweeps)
         counts = run.iterations + length, sweeps, jnp.asarray(step.is_last)

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 CPU_VECTOR_BYTES = 2**17
 """One value vector of all lanes. A sweep touches a few, and a core has about 1 MB of cache."""
-CPU_MODEL_BYTES = 2**22
+CPU_MODEL_BYTES = 2**20
 """The arrays that the lanes of a tile do not share. Every sweep reads them again."""
 MOST_CPU_LANES = 128
 """Beyond this a tile is no faster, and a slow lane holds up more neighbours."""
