@@ -24,6 +24,8 @@ SMALL_TABLE = 2**14
 """With at most this many state-action pairs, compiling matters more than memory traffic."""
 _MOST_UNROLLED = 32
 """Entries of one state that a kernel reads side by side. More would overrun a core's prefetcher."""
+_CACHED = 2**21
+"""Beyond this many entries the lists come from memory, where fewer streams at once are faster."""
 LIST_FIELDS = ("successors", "probabilities", "payoffs", "done_probabilities")
 """The fields with one number for each transition."""
 
@@ -111,7 +113,8 @@ class SparseMDP(Table):
 
     @property
     def _has_one_kernel(self) -> bool:
-        return type(self) is SparseMDP and self.row_length * self.num_actions <= _MOST_UNROLLED
+        is_small = self.row_length * self.num_actions <= _MOST_UNROLLED and self.work <= _CACHED
+        return is_small and type(self) is SparseMDP  # A subclass has more than these lists.
 
     def backups(self, value: Array, gamma: Array, count: Array | int) -> Array:
         if not self._has_one_kernel:
