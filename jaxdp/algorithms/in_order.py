@@ -18,6 +18,8 @@ MOST_SWEEPS = 256
 class InOrder(Algorithm):
     """Topological value iteration (Dai and Goldsmith, 2007). An acyclic part costs one pass."""
 
+    is_exact = True
+
     def step(self, bellman: Bellman, value: Array, memory: None, pace: Pace) -> Step:
         unit = jnp.minimum(norm(bellman.best(bellman.q(None))), 1)
 

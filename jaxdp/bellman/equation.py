@@ -46,6 +46,14 @@ class Bellman:
     rule: Rule
     active: Array
     """False in a lane whose result is not needed. Such a lane keeps no loop running."""
+    most_steps: Array | None = None
+    """The longest episode that any policy can expect, if that is known."""
+
+    @property
+    def horizon(self) -> Array:
+        """The most discounted steps that any policy can expect to take."""
+        steps = 1 / self.discount.complement
+        return steps if self.most_steps is None else jnp.minimum(steps, self.most_steps)
 
     def q(self, value: Array | None) -> Array:
         """`r + gamma E[value(s')]`, `[A, S]`. None stands for a value of 0, and costs no pass."""

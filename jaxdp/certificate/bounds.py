@@ -60,7 +60,7 @@ class Bounds(NamedTuple):
     """What the bounds need to know of one problem."""
 
     longest: Array
-    """`1 / (1 - gamma)`."""
+    """`1 / (1 - gamma)`, or less if every policy ends sooner."""
     has_end: Array
     reward_size: Array
     """The largest reward in size."""
@@ -80,7 +80,7 @@ class Bounds(NamedTuple):
         cost = -highest * (1 - relative) - bonus - absolute
         size = jnp.maximum(size, bonus)
         return cls(
-            1 / bellman.discount.complement,
+            bellman.horizon,
             mdp.has_end,
             size,
             cost,

@@ -66,8 +66,8 @@ def backed_up(
 ) -> Errors:
     """The errors of `value`, from those of the value one step later.
 
-    `gaps`, two tables `[A, S]`, are a lower and an upper bound on `q - value`. A state's scale is backed up by
-    the least of the actions that may be optimal.
+    `gaps`, two tables `[A, S]`, are a lower and an upper bound on `q - value`. A state's scale is
+    backed up by the least of the actions that may be optimal.
     """
     mdp = bellman.at(next_value).mdp
     below, above, ahead = bellman.discount.gamma * jax.vmap(mdp.expect)(jnp.stack(later))

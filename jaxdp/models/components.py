@@ -1,22 +1,18 @@
-"""Finding the order in which a model's states can be finished, on the host.
-
-The strongly connected components of the transitions form an acyclic graph. Its *levels* count the
-longest way to an end, so a state's successors outside its own component lie on lower levels, and
-the components of one level do not depend on each other.
-"""
+"""Finding the order in which a model's states can be finished, on the host."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from jaxdp.core.checks import on_device
+from jaxdp.models.sparse import SparseMDP
+from jaxdp.models.structure import components, edges, graph, levels, remembered
 
 _LEAST_ACYCLIC, _FEWEST_LEVELS = 1 / 2, 4
 """A pass in order costs as much as eight sweeps under a policy. It pays only if many states are
 components of their own, on several levels."""
 _ROUNDS = 2
 """A cycle's narrow layers are passed again and again, so each counts as this many levels."""
-_NARROWEST = 16
-_MOST_NARROW_LEVELS = 4096
-"""A block costs as much as hundreds of entries. So many narrow levels are left to elimination."""
 _BLOCK_STATES = 32, 256
 """A block is about as large as the average level, within these limits."""
 _MOST_BLOCK_ENTRIES = 2**14
@@ -45,35 +41,28 @@ class Order(NamedTuple):
     """
 
 
-def find_order(
-    state: np.ndarray,
-    action: np.ndarray,
-    successor: np.ndarray,
-    source: np.ndarray,
-    is_edge: Any,
-    size: int,
-) -> tuple[Order, int, int] | None:
-    """The order of these entries, with the most states and entries of a block, if it would pay.
-
-    Only the entries marked `is_edge` decide the order.
-    """
-    from scipy.sparse import csgraph  # noqa: PLC0415, importing jaxdp does not load SciPy
-
+@remembered
+def find_order(mdp: SparseMDP) -> tuple[Order, int, int] | None:
+    """The order, with the most states and entries of a block, if it would pay."""
+    if (parts := components(mdp)) is None:
+        return None
+    (component, level), size = parts, mdp.num_states
+    if component.max() + 1 < _LEAST_ACYCLIC * size or level.max() + 1 < _FEWEST_LEVELS:
+        return None
+    state, action, successor, chance = mdp.flat_entries()
+    is_edge = edges(successor, chance)
     tail, head = state[is_edge], successor[is_edge]
-    count, component = csgraph.connected_components(_graph(tail, head, size), connection="strong")
-    if count < _LEAST_ACYCLIC * size:
+    source = np.arange(len(state)) if chance is None else np.flatnonzero(is_edge)
+    state, action, successor = state[source], action[source], successor[source]
+    lengths = np.bincount(state, minlength=size)
+    if lengths.max() > _MOST_BLOCK_ENTRIES:
         return None
     inside = component[tail] == component[head]
-    most_levels = max(_MOST_NARROW_LEVELS, size // _NARROWEST)
-    level = _levels(component[tail[~inside]], component[head[~inside]], count, most_levels)
-    lengths = np.bincount(state, minlength=size)
-    if level is None or level.max() + 1 < _FEWEST_LEVELS or lengths.max() > _MOST_BLOCK_ENTRIES:
-        return None
     is_cyclic = np.bincount(tail[inside], minlength=size) > 0
-    group = 2 * level[component] + is_cyclic
-    edges = tail[inside], head[inside]
-    layer = _layers(*edges, component, most_levels)
-    nearness = _nearness(*edges, np.unique(tail[~inside]), size)
+    group = 2 * level + is_cyclic
+    within = tail[inside], head[inside]
+    layer = _layers(*within, component)
+    nearness = _nearness(*within, np.unique(tail[~inside]), size)
     states = np.lexsort((np.where(layer < 0, nearness, layer), group))
     places = np.empty(size, np.int64)
     places[states] = np.arange(size)
@@ -88,10 +77,11 @@ def find_order(
     by_place = np.argsort(places[state], kind="stable")
     columns = source, action, places[state], places[successor]
     entries = (np.pad(column[by_place], (0, length)) for column in columns)
-    return Order(*(x.astype(np.int32) for x in (states, places, *entries, blocks))), width, length
+    order = Order(*(x.astype(np.int32) for x in (states, places, *entries, blocks)))
+    return on_device(order), width, length
 
 
-def _layers(tail: np.ndarray, head: np.ndarray, component: np.ndarray, most: int) -> np.ndarray:
+def _layers(tail: np.ndarray, head: np.ndarray, component: np.ndarray) -> np.ndarray:
     """Levels inside the components, once the edges that close their cycles are cut.
 
     A protocol that retries is acyclic but for a few such edges, and one pass in this order then
@@ -101,8 +91,8 @@ def _layers(tail: np.ndarray, head: np.ndarray, component: np.ndarray, most: int
 
     size = len(component)
     roots = tail[np.unique(component[tail], return_index=True)[1]]
-    graph = _graph(np.r_[tail, np.full(len(roots), size)], np.r_[head, roots], size + 1)
-    visited, parents = csgraph.depth_first_order(graph, size)
+    forest = graph(np.r_[tail, np.full(len(roots), size)], np.r_[head, roots], size + 1)
+    visited, parents = csgraph.depth_first_order(forest, size)
     descendants, parent = [1] * (size + 1), parents.tolist()
     for state in visited[:0:-1].tolist():
         descendants[parent[state]] += descendants[state]
@@ -111,7 +101,7 @@ def _layers(tail: np.ndarray, head: np.ndarray, component: np.ndarray, most: int
     below = number[tail] - number[head]
     closes = (below >= 0) & (below < np.array(descendants)[head])
     is_few = closes.sum() <= _FEW_CLOSING * len(closes)
-    layer = _levels(tail[~closes], head[~closes], size, most) if is_few else None
+    layer = levels(tail[~closes], head[~closes], size, size) if is_few else None
     return np.full(size, -1) if layer is None else layer
 
 
@@ -119,7 +109,7 @@ def _nearness(tail: np.ndarray, head: np.ndarray, exits: np.ndarray, size: int) 
     """An order inside the components: outward from the states that can leave them."""
     from scipy.sparse import csgraph  # noqa: PLC0415
 
-    back = _graph(np.r_[head, np.full(len(exits), size)], np.r_[tail, exits], size + 1)
+    back = graph(np.r_[head, np.full(len(exits), size)], np.r_[tail, exits], size + 1)
     found = csgraph.breadth_first_order(back, size, return_predecessors=False)[1:]
     nearness = np.full(size, size)
     nearness[found] = np.arange(len(found))
@@ -128,30 +118,6 @@ def _nearness(tail: np.ndarray, head: np.ndarray, exits: np.ndarray, size: int) 
 
 def _power_of_two(least: float) -> int:
     return 1 << int(np.ceil(np.log2(least)))
-
-
-def _graph(tail: np.ndarray, head: np.ndarray, size: int) -> Any:
-    from scipy.sparse import csr_array  # noqa: PLC0415
-
-    return csr_array((np.ones(len(tail), bool), (tail, head)), (size, size))
-
-
-def _levels(tail: np.ndarray, head: np.ndarray, count: int, most: int) -> np.ndarray | None:
-    """Each node's level in an acyclic graph (Kahn, 1962), or None if there are over `most`."""
-    into = _graph(head, tail, count)
-    waiting = np.bincount(into.indices, minlength=count)
-    level, ready = np.zeros(count, np.int64), np.flatnonzero(waiting == 0)
-    for number in range(most):
-        level[ready] = number
-        begin, lengths = into.indptr[ready], into.indptr[ready + 1] - into.indptr[ready]
-        entries = np.repeat(begin - (np.cumsum(lengths) - lengths), lengths) + np.arange(
-            lengths.sum()
-        )
-        before, times = np.unique(into.indices[entries], return_counts=True)
-        waiting[before] -= times
-        if not len(ready := before[waiting[before] == 0]):
-            return level
-    return None
 
 
 def _blocks(

@@ -1,7 +1,6 @@
 """A model with an order for its states, so that a fixed point takes about one pass."""
 
 import dataclasses
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxdp.core.checks import is_traced, on_device
+from jaxdp.core.checks import is_traced
 from jaxdp.core.lanes import any_lane
 from jaxdp.core.reductions import anywhere
 from jaxdp.models.base import MDP, STATIC, View, model
@@ -20,30 +19,12 @@ from jaxdp.models.sparse import SparseMDP, gather
 Update = Callable[[Any, Array, Any], tuple[Array, Any]]
 """`update(tables, x, notes) -> (x, notes)`. It may take means of `x` alone."""
 
-_KNOWN: dict[tuple[int, int], Any] = {}
-"""The orders of the models that are alive, by the identity of their arrays."""
-
 
 def with_order(mdp: MDP) -> "Ordered | None":
     """The model with its order, if its successors are concrete and the order would pay."""
     if not isinstance(mdp, SparseMDP) or not mdp.has_concrete_successors():
         return None
-    key = id(mdp.successors), id(mdp.probabilities)
-    if key in _KNOWN:
-        found = _KNOWN[key]
-    else:
-        state, action, successor, chance = mdp.flat_entries()
-        source = np.arange(len(state)) if chance is None else np.flatnonzero(chance)
-        # Lists are padded with state 0, and traced probabilities hide which entries those are.
-        is_edge = (successor != 0) if chance is None else np.ones(len(source), bool)
-        listed = state[source], action[source], successor[source]
-        found = find_order(*listed, source, is_edge, mdp.num_states)
-        found = found and (on_device(found[0]), *found[1:])
-        if not is_traced(mdp.probabilities):
-            _KNOWN[key] = found
-            for array in (mdp.successors, mdp.probabilities):
-                weakref.finalize(array, _KNOWN.pop, key, None)
-    if found is None:
+    if (found := find_order(mdp)) is None:
         return None
     lists: Any = mdp.for_solvers()
     return Ordered(lists, found[0], found[1], found[2], not is_traced(mdp.probabilities))

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from jaxdp.core.checks import is_traced
+from jaxdp.core.checks import is_traced, on_device
 from jaxdp.core.reductions import one_hot
 from jaxdp.models.base import MDP, STATIC, model
 from jaxdp.models.entries import Entries
@@ -65,6 +65,11 @@ class RaggedMDP(SparseMDP):
 
     def flat_probabilities(self) -> Array:
         return jnp.append(self.probabilities, self.piece_probabilities)
+
+    def ended(self, rows: np.ndarray) -> SparseMDP:
+        is_ended = rows[np.asarray(self.piece_action), np.asarray(self.piece_state)]
+        chances = on_device(np.where(is_ended[:, None], 0, self.piece_probabilities))
+        return dataclasses.replace(super().ended(rows), piece_probabilities=chances)  # type: ignore[call-arg]
 
     def _rows(self, table: Array) -> Any:
         return table.at[self.piece_action, self.piece_state]

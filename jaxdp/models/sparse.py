@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from jaxdp.core.checks import is_traced
+from jaxdp.core.checks import is_traced, on_device
 from jaxdp.core.reductions import pick, top, total
 from jaxdp.core.sweeping import wide_sweeps
 from jaxdp.models.base import MDP, STATIC, Table, model
@@ -160,6 +160,12 @@ class SparseMDP(Table):
     def flat_probabilities(self) -> Array:
         """The probabilities, in the order of `flat_entries`."""
         return self.probabilities.ravel()
+
+    def ended(self, rows: np.ndarray) -> "SparseMDP":
+        """The concrete model in which these rows `[A, S]` end the episode."""
+        done = np.where(rows, 1, np.zeros((), self.dtype) if self.done is None else self.done)
+        chances, done = on_device((np.where(rows, 0, self.probabilities), done))
+        return dataclasses.replace(self.for_solvers(), probabilities=chances, done=done)  # type: ignore[type-var, return-value]
 
     def _row(self, field: str, state: Array) -> Any:
         """One state's entries in one of the `LIST_FIELDS`: `[A, K]`, or None."""

@@ -1,6 +1,9 @@
 """`solve`, and its choice of algorithm."""
 
+import dataclasses
 from typing import NamedTuple, Unpack
+
+import numpy as np
 
 from jaxdp.algorithms.adaptive import Adaptive
 from jaxdp.algorithms.base import Algorithm, Machine
@@ -13,10 +16,13 @@ from jaxdp.core.checks import Checks, Input, is_traced
 from jaxdp.core.discount import Discount
 from jaxdp.core.solution import Solution
 from jaxdp.core.sweeping import FIXED_SWEEPS
+from jaxdp.episodes.analysis import is_near_one
 from jaxdp.models.base import MDP, model
-from jaxdp.models.ordered import with_order
+from jaxdp.models.episode_length import Finite, as_finite
+from jaxdp.models.ordered import Ordered, with_order
 from jaxdp.solvers import driver
 from jaxdp.solvers.arguments import check_model
+from jaxdp.solvers.undiscounted import MOST_RACED
 
 SMALL_STATES = 64
 """Up to this many states, a direct solve costs no more than a few dozen sweeps."""
@@ -70,14 +76,22 @@ def choose_method(mdp: MDP) -> Choice:
     )
 
 
-def _ordered(mdp: MDP, gamma: Input) -> MDP | None:
+def _ordered(mdp: MDP, discount: Discount) -> Ordered | None:
     """The model with its order, unless finding that could cost more than it saves."""
     if mdp.num_states < _FEWEST_ORDERED_STATES:
         return None
-    discount = Discount.of(Checks(), gamma, mdp.dtype)
     is_long = not is_traced(discount) and discount.complement * SHORT_HORIZON < 1
     is_cheap = mdp.num_states >= _FEWEST_DISCOUNTED_STATES and mdp.work <= _MOST_ORDERED_WORK
     return with_order(mdp) if is_long or is_cheap else None
+
+
+def _finite(mdp: MDP, discount: Discount) -> Finite | None:
+    """A large model whose episodes are so short that it needs no analysis near gamma 1."""
+    if mdp.num_states <= MOST_RACED or is_traced(discount) or not is_near_one(discount):
+        return None
+    if (finite := as_finite(mdp)) is None:
+        return None
+    return None if is_near_one(discount._replace(complement=1 / finite.most_steps)) else finite
 
 
 def solve(mdp: MDP, gamma: Input, **options: Unpack[driver.Options]) -> Solution:
@@ -93,9 +107,14 @@ def solve(mdp: MDP, gamma: Input, **options: Unpack[driver.Options]) -> Solution
     (-6.42825187, True)
     """
     checks = check_model(mdp)
-    if (ordered := _ordered(mdp, gamma)) is not None:
-        return driver.run(InOrder(), ordered, gamma, checks, **options)
     algorithm: Algorithm = Adaptive()
     if mdp.num_states <= SMALL_STATES:
         algorithm = PolicyIteration() if options.get("tol") is None else _ExactIfAlone()
-    return driver.run(algorithm, mdp, gamma, checks, **options)
+        return driver.run(algorithm, mdp, gamma, checks, **options)
+    discount, most_steps = Discount.of(Checks(), gamma, mdp.dtype), None
+    ordered = _ordered(mdp, discount)
+    if options.get("temperature") is None and (finite := _finite(mdp, discount)) is not None:
+        mdp, most_steps = finite.mdp.for_solvers(), np.asarray(finite.most_steps, mdp.dtype)
+    if ordered is not None:
+        algorithm, mdp = InOrder(), dataclasses.replace(ordered, mdp=mdp.for_solvers())
+    return driver.run(algorithm, mdp, gamma, checks, most_steps=most_steps, **options)

@@ -143,6 +143,7 @@ def run(
     *,
     policy: Array | None = None,
     init_policy: Array | None = None,
+    most_steps: Array | None = None,
     **options: Unpack[Options],
 ) -> Solution:
     """Check the shared arguments, run the algorithm, and report a failure."""
@@ -167,11 +168,13 @@ def run(
     if rows:
         check_memory(f"a history of {rows:,} iterations", 2 * rows * row_size * dtype.itemsize)
 
-    episodic = not has_temperature and mdp.is_linear and bool(is_near_one(highest))
+    contracts = has_temperature or not mdp.is_linear or most_steps is not None
+    episodic = not contracts and bool(is_near_one(highest))
     near_one = is_near_one(discount) if episodic and is_traced(discount) else None
     long = episodic or bool(highest.complement * SHORT_HORIZON < 1)
     plan = Plan(episodic, long, episodic and mdp.may_gain(), rows, _like(policy_shape, dtype, rows))
-    problem = Problem(mdp.for_solvers(), policy, discount, rule, *limits, checks.valid, near_one)
+    known = checks.valid, near_one, most_steps
+    problem = Problem(mdp.for_solvers(), policy, discount, rule, *limits, *known)
     solver = _differentiable if is_traced(problem, start) else _solve
     solution = solver(plan, algorithm, problem, start)
     if policy is not None:

@@ -53,12 +53,12 @@ def sharpen(problem: Problem, progress: Progress) -> Progress:
     for_ties = jnp.fmin(share, 2 * bound)
     tied = ties.tied(advantages, rounding, ties.own_margin(value), jnp.fmax(for_ties / horizon, 0))
     policy = bellman.rule.greedy(advantages, tied)
-    holds, is_discounted = reached, problem.discount.complement > 0
+    holds, contracts = reached, bounds.longest < jnp.inf
     if problem.tol is None:
         earned = bellman.rule.earned(advantages - rounding, policy, bellman.mdp.terminal)
         width = ranges.high - jnp.minimum(ranges.low, -peak(-earned))
         loss = jnp.maximum(bound, rounded_up(width * horizon))
-        holds |= at_floor & (loss <= tolerance.allowed(smallest - bound, scale)) & is_discounted
+        holds |= at_floor & (loss <= tolerance.allowed(smallest - bound, scale)) & contracts
     holds &= bound < jnp.inf
 
     fields = {"value": value + shift, "policy": policy.T, "error_bound": bound}

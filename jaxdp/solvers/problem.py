@@ -32,6 +32,8 @@ class Problem(NamedTuple):
     valid: Array
     near_one: Array | None
     """Whether gamma is near 1, or None if that is known while tracing."""
+    most_steps: Array | None
+    """See `Bellman`."""
     episodes: Episodes | None = None
     """What is known of the episodes, once a gamma near 1 has called for it."""
 
@@ -56,7 +58,8 @@ class Problem(NamedTuple):
         """The equation to solve."""
         active = jnp.asarray(active) & self.is_valid
         if self.episodes is None:
-            return Bellman(self.subject, self.discount, self.rule, active & ~self.is_near_one)
+            active &= ~self.is_near_one
+            return Bellman(self.subject, self.discount, self.rule, active, self.most_steps)
         active &= self.episodes.has_end | (self.discount.complement > 0)
         mdp = self.episodes.transform(self.subject, self.near_one)
         return EpisodicBellman(mdp, self.discount, self.rule, active)

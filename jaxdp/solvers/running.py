@@ -53,7 +53,7 @@ def tamed(guess: Array, bellman: Bellman) -> Array:
     """A caller's guess, finite and within reach of V*, which is at most `|T 0| / (1 - gamma)`."""
     guess = jnp.where(jnp.isfinite(guess) & ~bellman.mdp.terminal, guess, 0)
     size = norm(bellman.read_q(bellman.rule.best, None))
-    limit = jnp.where(size > 0, _WILD * size / bellman.discount.complement, 0)
+    limit = jnp.where(size > 0, _WILD * size * bellman.horizon, 0)
     return jnp.clip(guess.astype(size.dtype), -limit, limit)
 
 
@@ -176,7 +176,7 @@ def _progress(
         history=run.history,
     )
     # With no horizon, only each state's own bound can be finite.
-    has_horizon = (problem.discount.complement > 0) | (stop.bounds.step_cost > 0)
+    has_horizon = (stop.bounds.longest < jnp.inf) | (stop.bounds.step_cost > 0)
     finer = {SHARPEN: short & ~hands_over & has_horizon, ENCLOSE: short & ~has_horizon}
     pending = flags({SUCCEED: hands_over, SETTLE: in_doubt, CUT_SHORT: is_cut, **finer})
     return Progress(solution, last, stop.bounds, notes.estimate.horizon, pending)

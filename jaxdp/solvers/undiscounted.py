@@ -19,7 +19,7 @@ from jaxdp.models.ordered import Ordered
 from jaxdp.solvers.problem import ENCLOSE, FORECAST, RACE, SETTLE, SHARPEN, Problem, Progress, flags
 from jaxdp.solvers.running import first_value, tamed
 
-_MOST_RACED = 2**12
+MOST_RACED = 2**12
 """Beyond this many states, the quickest tie is sought only if the first one stalls."""
 _FEWEST_SWEEPS = 512
 """The policy may take as many sweeps as the value did, and this many more."""
@@ -113,7 +113,7 @@ def choose(problem: Problem, progress: Progress) -> Progress:
     is_proven = progress.needs(SHARPEN) & progress.solution.converged
     is_proven &= problem.discount.complement > 0
     bellman: Any = problem.bellman(problem.is_near_one & ~is_proven)
-    weights, is_large = _best_actions(bellman, progress), bellman.mdp.num_states > _MOST_RACED
+    weights, is_large = _best_actions(bellman, progress), bellman.mdp.num_states > MOST_RACED
     if is_large:
         policy, ends = policies.first_tie(bellman, weights)
     else:

@@ -143,8 +143,11 @@ def test_every_environment_takes_a_traced_parameter_and_names_a_bad_one(name):
 
     traced = jax.jit(make)(value)
     assert traced.valid
-    for found, expected in zip(jax.tree.leaves(traced), jax.tree.leaves(make(value)), strict=True):
-        np.testing.assert_allclose(np.float64(found), np.float64(expected), atol=1e-9)
+    # A concrete model leaves out the table of rounding errors if that is all 0.
+    found, expected = (dict(jax.tree.leaves_with_path(mdp)) for mdp in (traced, make(value)))
+    assert found.keys() >= expected.keys()
+    for path, leaf in found.items():
+        np.testing.assert_allclose(np.float64(leaf), np.float64(expected.get(path, 0)), atol=1e-9)
     with pytest.raises(ValueError, match=parameter):
         make(np.nan)
 

@@ -1,0 +1,101 @@
+"""A bound on the expected length of an episode that holds for every policy.
+
+Where there is one, it does at gamma 1 all that `1 / (1 - gamma)` does below: the Bellman operator
+is a contraction in a weighted norm, every policy ends, and errors add up over no more steps.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxdp.core.checks import is_traced
+from jaxdp.models.base import MDP
+from jaxdp.models.sparse import SparseMDP
+from jaxdp.models.structure import Components, components, remembered
+
+_HALF = 0.4
+"""A computed chance below this is below 1/2, however the probabilities were rounded."""
+_MOST_WORK, _SWEEP_WORK = 2**29, 2**14
+"""Entries to read before giving up, in about half a second, and the overhead of a sweep in them."""
+_CERTAIN, _PATIENCE = 1 - 1e-6, 32
+"""If for so many steps the same states can stay with this chance, they probably can forever."""
+
+
+class Finite(NamedTuple):
+    """A model with the same optimal values and policies, in which every policy ends."""
+
+    mdp: SparseMDP
+    most_steps: float
+
+
+def as_finite(mdp: MDP) -> Finite | None:
+    """None unless the transitions are concrete, and show that no policy goes on for long.
+
+    An action that stays in its state and pays nothing is worth 0 to a policy that takes it, as an
+    end is. It is the usual way to write a terminal state, and becomes an end here.
+    """
+    if not isinstance(mdp, SparseMDP) or not mdp.has_concrete_successors():
+        return None
+    if is_traced(mdp.probabilities, mdp.done):
+        return None
+    stays, most_steps = _survey(mdp)
+    if most_steps == math.inf:
+        return None
+    if not stays.any():
+        return Finite(mdp, most_steps)
+    paid = [table for table in (mdp.rewards, mdp.row_errors) if table is not None]
+    if is_traced(paid) or any(np.asarray(table)[stays].any() for table in paid):
+        return None
+    return Finite(mdp.ended(stays), most_steps)
+
+
+@remembered
+def _survey(mdp: SparseMDP) -> tuple[np.ndarray, float]:
+    """The rows `[A, S]` that surely stay in their state, and the bound if those were ends."""
+    state, action, successor, chance = mdp.flat_entries()
+    assert chance is not None
+    stays, is_edge = np.zeros((mdp.num_actions, mdp.num_states), bool), chance != 0
+    for flag, entries in ((True, is_edge), (False, is_edge & (state != successor))):
+        stays[action[entries], state[entries]] = flag
+    if mdp.done is not None:
+        stays &= np.asarray(mdp.done) == 0
+    if (parts := components(mdp)) is None:
+        return stays, math.inf
+    inside = is_edge & ~stays[action, state] & (parts.label[state] == parts.label[successor])
+    return stays, _most_steps(parts, *(x[inside] for x in (state, action, successor, chance)))
+
+
+def _most_steps(
+    parts: Components,
+    state: np.ndarray,
+    action: np.ndarray,
+    successor: np.ndarray,
+    chance: np.ndarray,
+) -> float:
+    """From the transitions that stay inside their component.
+
+    An episode passes through at most one component of each level. If no policy can stay in it for n
+    steps with a chance of over 1/2, then none can expect to for more than 2 n.
+    """
+    from scipy.sparse import csr_array  # noqa: PLC0415, importing jaxdp does not load SciPy
+
+    steps = np.ones(parts.level.max() + 1)
+    if not len(state):
+        return steps.sum()
+    cyclic, places = np.unique(np.r_[state, successor], return_inverse=True)
+    (here, there), size = places.reshape(2, -1), len(cyclic)
+    shape = (int(action.max()) + 1) * size, size
+    moves = csr_array((chance.astype(float), (action.astype(np.int64) * size + here, there)), shape)
+    staying, times, certain = np.ones(size), np.zeros(size), math.inf
+    for sweep in range(_MOST_WORK // (len(state) + shape[0] + _SWEEP_WORK)):
+        if not (is_likely := staying > _HALF).any():
+            np.maximum.at(steps, parts.level[cyclic], 2 * times)
+            return steps.sum()
+        if sweep % _PATIENCE == 0:
+            before, certain = certain, (staying > _CERTAIN).sum()
+            if certain == before > 0:
+                break
+        times += is_likely
+        staying = (moves @ staying).reshape(-1, size).max(0)
+    return math.inf
