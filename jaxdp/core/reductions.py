@@ -6,6 +6,7 @@ a reduction over a few actions unrolls into vector operations over states.
 
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -123,3 +124,12 @@ def roundoff(like: Array | np.ndarray) -> float:
 def is_single(like: Array) -> bool:
     """Whether this array is float32."""
     return like.dtype == jnp.float32
+
+
+def full_precision(like: Array) -> lax.PrecisionLike:
+    """The `precision` of a matrix product. A GPU would multiply float32 with a 10-bit mantissa."""
+    if not is_single(like):
+        return None
+    # Both mean float32. `HIGHEST` costs a CPU its fastest kernel, and a TPU knows nothing else.
+    is_cpu = jax.default_backend() == "cpu"
+    return lax.DotAlgorithmPreset.F32_F32_F32 if is_cpu else lax.Precision.HIGHEST

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.core.reductions import roundoff
+from jaxdp.core.reductions import full_precision, roundoff
 from jaxdp.linear.base import Request, Solved
 
 _PASSES = 2
@@ -38,11 +38,11 @@ def elimination(request: Request, *, transpose: bool, at_once: bool = True) -> S
     refines = inverse.sum(1).max() * roundoff(b) < 1
 
     def refine(n: Array, x: Array) -> Array:
-        step = jnp.matmul(inverse, system.residual(x), precision=lax.Precision.HIGHEST)
+        step = jnp.matmul(inverse, system.residual(x), precision=full_precision(b))
         return jnp.where((n == 0) | refines, x + step, x)
 
     if transpose:
-        x = jnp.matmul(b, inverse, precision=lax.Precision.HIGHEST)
+        x = jnp.matmul(b, inverse, precision=full_precision(b))
     else:
         x = lax.fori_loop(0, _PASSES, refine, jnp.zeros_like(b))
     return Solved(x, jnp.isfinite(x).all(), jnp.int32(1 if transpose else _PASSES))

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxdp.core.host import lane_by_lane
 from jaxdp.core.lanes import repeat, select
-from jaxdp.core.reductions import norm, peaks, roundoff
+from jaxdp.core.reductions import full_precision, norm, peaks, roundoff
 from jaxdp.linear.base import LinearSolver, Request, Solved
 from jaxdp.linear.system import Operator
 
@@ -173,7 +173,7 @@ def _bicgstab(onward: Operator, point: _Point, length: Array, live: Array) -> tu
     shadow = jnp.cos(jnp.arange(len(b), dtype=b.dtype) * 2.399963) + 0.5 + b
 
     def dot(p: Array, q: Array) -> Array:
-        return jnp.vdot(p, q, precision=lax.Precision.HIGHEST)
+        return jnp.vdot(p, q, precision=full_precision(b))
 
     def step(_: Array, old: _Krylov) -> _Krylov:
         along = old.direction - onward(old.direction)

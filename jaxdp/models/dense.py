@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdp.core.checks import Input, check_memory, is_traced
-from jaxdp.core.reductions import is_single, roundoff
+from jaxdp.core.reductions import full_precision, roundoff
 from jaxdp.models.base import MDP, Table, model
 from jaxdp.models.outcomes import Outcomes, outcomes
 
@@ -41,22 +41,16 @@ class DenseMDP(Table):
         return self.matrix.reshape(self.num_states, self.num_actions, self.num_states)
 
     @property
-    def _precision(self) -> lax.Precision | None:
-        # A GPU would multiply float32 with a 10-bit mantissa. Float64 is exact anyway, and asking
-        # for it would cost a CPU its fastest kernel.
-        return lax.Precision.HIGHEST if is_single(self.matrix) else None
-
-    @property
     def row_length(self) -> int:
         return self.num_states
 
     def expect(self, value: Array) -> Array:
-        means = jnp.matmul(self.matrix, value, precision=self._precision)
+        means = jnp.matmul(self.matrix, value, precision=full_precision(value))
         return means.reshape(self.num_states, -1).T
 
     def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
         steps = through(value[None, :] - value[:, None])
-        return jnp.einsum("sat,st->as", self.transitions, steps, precision=self._precision)
+        return jnp.einsum("sat,st->as", self.transitions, steps, precision=full_precision(value))
 
     def successors_of(self, state: Array) -> tuple[Array, Array]:
         rows = self.transitions[state]
@@ -64,7 +58,7 @@ class DenseMDP(Table):
 
     def drift_at(self, state: Array, value: Array) -> Array:
         steps = value - value[state]
-        return jnp.matmul(self.transitions[state], steps, precision=self._precision)
+        return jnp.matmul(self.transitions[state], steps, precision=full_precision(value))
 
     def largest(self, value: Array) -> Array:
         return jnp.where(self.transitions > 0, value[None, None], -jnp.inf).max(-1).T

@@ -2,9 +2,9 @@
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jaxdp.core.reductions import first_best, is_single
+from jaxdp.core.reductions import first_best, full_precision
 from jaxdp.models.base import model
 from jaxdp.models.chance import Centred, Through
 from jaxdp.models.outcomes import Outcomes
@@ -27,7 +27,7 @@ class Exogenous:
         return jnp.broadcast_to(table, (len(table), self.length)).ravel()
 
     def expect(self, value: Array) -> Array:
-        precision = lax.Precision.HIGHEST if is_single(self.matrix) else None  # Or a GPU rounds.
+        precision = full_precision(self.matrix)
         grid = value.reshape(-1, self.length)
         return self._spread(jnp.matmul(grid, self.matrix.T, precision=precision))
 

@@ -112,8 +112,10 @@ def choose(problem: Problem, progress: Progress) -> Progress:
     # A discount that is felt has already shown the first ties to lose next to nothing.
     is_proven = progress.needs(SHARPEN) & progress.solution.converged
     is_proven &= problem.discount.complement > 0
+    if is_large := problem.mdp.num_states > MOST_RACED:  # Where every step costs, no tie stalls.
+        is_proven |= progress.solution.converged & (progress.bounds.step_cost > 0)
     bellman: Any = problem.bellman(problem.is_near_one & ~is_proven)
-    weights, is_large = _best_actions(bellman, progress), bellman.mdp.num_states > MOST_RACED
+    weights = _best_actions(bellman, progress)
     if is_large:
         policy, ends = policies.first_tie(bellman, weights)
     else:

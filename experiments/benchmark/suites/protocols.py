@@ -14,6 +14,7 @@ import numpy as np
 import jaxdp
 from experiments.benchmark.suites import Figures, Runs, once, peak, warm
 from experiments.benchmark.versus import seconds
+from jaxdp.models.episode_length import as_finite
 from jaxdp.models.ordered import with_order
 
 PUBLISHED_DIGITS = 1e-12
@@ -72,7 +73,7 @@ def _as_mdp(stormpy: Any, model: Any, formula: Any) -> tuple[jaxdp.MDP, int]:
 
 
 def compare(folder: Path, name: str) -> Figures:
-    """One instance. Ordering the model is timed apart, as building it is for both."""
+    """One instance. Ordering the model and bounding its episodes are done once, and timed apart."""
     stormpy, instance = importlib.import_module("stormpy"), INSTANCES[name]
     jani, properties = stormpy.parse_jani_model(str(folder / f"{instance.file}.jani"))
     asked = [each for each in properties if each.get_name() == instance.name]
@@ -82,7 +83,8 @@ def compare(folder: Path, name: str) -> Figures:
 
     settings = stormpy.environments.default(model)
     theirs = warm(lambda: stormpy.model_checking(model, formula, environment=settings) is None)
-    ordering = once(lambda: with_order(mdp))[0]
+    importlib.import_module("scipy.sparse.csgraph")
+    ordering = once(lambda: (with_order(mdp), as_finite(mdp)))[0]
     first, solution = once(partial(jaxdp.solve, mdp, 1.0))
     own = warm(partial(jaxdp.solve, mdp, 1.0))
     error = abs(sign * float(mdp.start @ solution.value) - instance.value)
