@@ -1,5 +1,6 @@
 """Every test runs strict: float64 on, no silent broadcasting, and (see pyproject) no warnings."""
 
+import collections
 import gc
 import importlib.metadata
 import os
@@ -27,6 +28,17 @@ import jaxdp  # noqa: E402
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 gc.set_threshold(50_000, 20, 100)  # Tracing makes many objects, and little garbage.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`one_in(n)` leaves all but every n-th case of a test to the exhaustive run."""
+    seen = collections.Counter()
+    for item in items:
+        if marker := item.get_closest_marker("one_in"):
+            if seen[item.function] % marker.args[0]:
+                item.add_marker(pytest.mark.exhaustive)
+            seen[item.function] += 1
 
 
 @pytest.fixture(autouse=True)

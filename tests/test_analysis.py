@@ -12,6 +12,7 @@ from tests.examples import KINDS, MASK, TERMINAL, arrays, build, some_policy
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.one_in(5)
 def test_occupancy_sums_to_the_start_value_and_samples_agree_with_it(kind):
     mdp, policy = build(kind), some_policy(kind)
     counts = np.asarray(jaxdp.occupancy(mdp, policy, 0.8))

@@ -36,6 +36,7 @@ def test_policy_iteration_takes_fewer_steps_to_the_same_value(run):
     )
 
 
+@pytest.mark.exhaustive
 def test_more_evaluation_sweeps_trade_outer_steps_for_total_sweeps(run):
     errors = run("evaluation_sweeps")
     steps = np.array([len(error) for error in errors.values()])
@@ -53,6 +54,7 @@ def test_no_value_falls_in_policy_iteration(run):
     assert gains.max() > 0.1
 
 
+@pytest.mark.one_in(2)
 def test_always_left_on_the_slippery_walk(run):
     solution = run("slippery_walk")
     np.testing.assert_allclose(solution.history.value[0], [0, 0, 0, 0, 0, 1 / 6, 0])

@@ -25,6 +25,7 @@ def test_the_published_gain_of_access_control():
     assert solution.gain == pytest.approx(2.747642, abs=5e-7)
 
 
+@pytest.mark.exhaustive
 def test_the_best_gain_has_first_and_second_derivatives():
     def gain(fire):
         return jaxdp.average_reward(jaxdp.envs.forest(fire=fire)).gain

@@ -40,9 +40,8 @@ def best_rate(lists, durations):
     return max(map(rate, itertools.product(*table)))
 
 
-@pytest.mark.parametrize(
-    "dtype", [np.float64, pytest.param(np.float32, marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
 def test_awkward_models_with_ends_have_the_exact_gains(dtype):
     for seed in range(100):
         lists = random_models.small(np.random.default_rng(seed), dtype)

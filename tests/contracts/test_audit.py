@@ -40,6 +40,7 @@ SLOW = [
 @pytest.mark.parametrize(
     "run", QUICK + [pytest.param(run, marks=pytest.mark.exhaustive) for run in SLOW], ids=str
 )
+@pytest.mark.one_in(2)
 def test_random_models(run):
     statuses, faults = audit(run, 200)
     assert not faults

@@ -80,6 +80,7 @@ def test_solvers_agree_on_symmetric_ties_and_policy_iteration_is_quick():
 
 @pytest.mark.parametrize("gamma", [0.9, 0.9999, 1.0])
 @pytest.mark.parametrize("solver", [jaxdp.value_iteration, jaxdp.solve])
+@pytest.mark.one_in(4)
 def test_float32_converges_by_default(solver, gamma):
     side = 50
     goal = np.zeros((side, side), np.float32)
@@ -108,6 +109,7 @@ def test_overflow_is_not_an_answer():
 
 @pytest.mark.parametrize("mdp", [jaxdp.envs.gambler, lambda: jaxdp.envs.frozen_lake("8x8")])
 @pytest.mark.parametrize("solver", [jaxdp.value_iteration, jaxdp.solve])
+@pytest.mark.one_in(4)
 def test_the_policy_earns_the_value_where_argmax_would_stall(mdp, solver):
     solution = solver(mdp(), 1.0)
     earned = reference.evaluate_policy(*jaxdp.to_dense(mdp()), np.asarray(solution.policy), 1.0)

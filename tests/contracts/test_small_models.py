@@ -35,6 +35,7 @@ def scaled(states, factor):
 
 
 @pytest.mark.parametrize(("gamma", "value"), [(0, 1), (0.999, 1000), (0.9999, 10000)])
+@pytest.mark.one_in(5)
 def test_one_state_that_pays_one(name, gamma, value):
     assert solved(name, small([(1, {0: 1})]), gamma).value[0] == pytest.approx(value, abs=2e-6)
 
@@ -64,6 +65,7 @@ def test_rows_that_miss_one_leak_no_value(name):
     assert solved(name, small(thirds), 0.9999).value[0] == pytest.approx(10000, abs=2e-6)
 
 
+@pytest.mark.one_in(5)
 def test_the_bound_covers_a_float32_stall(name):
     lists = small([(1, {0: 1})], [], dtype=np.float32)
     solution = run(name, lists, 0.9999)

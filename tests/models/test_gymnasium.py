@@ -12,15 +12,14 @@ import jaxdp
     ("name", "options", "values"),
     [
         ("FrozenLake-v1", {}, (0.54202593, 14 / 17, 0.744190)),
-        pytest.param(
-            "FrozenLake8x8-v1", {}, (0.41464036, 1, 0.640719), marks=pytest.mark.exhaustive
-        ),
-        pytest.param("CliffWalking-v1", {}, (-12.24789770, -13, -13), marks=pytest.mark.exhaustive),
+        ("FrozenLake8x8-v1", {}, (0.41464036, 1, 0.640719)),
+        ("CliffWalking-v1", {}, (-12.24789770, -13, -13)),
         ("CliffWalking-v1", {"is_slippery": True}, (-46.35267218, -64.70917591, -63.013373)),
-        pytest.param("Taxi-v4", {}, (6.32746431, 7.93, 7.93), marks=pytest.mark.exhaustive),
+        ("Taxi-v4", {}, (6.32746431, 7.93, 7.93)),
         ("Taxi-v4", {"is_rainy": True}, (2.24762932, 3.95457452, 3.954575)),
     ],
 )
+@pytest.mark.one_in(6)
 def test_published_values_and_real_rollouts(name, options, values):
     env = gymnasium.make(name, **options)
     mdp = jaxdp.from_gymnasium(env)

@@ -18,6 +18,7 @@ def _as_on_an_accelerator(monkeypatch):
 
 
 @pytest.mark.parametrize(("kind", "gamma"), [("grid", 0.9), ("sparse", 1.0), ("dense", 0.9)])
+@pytest.mark.one_in(3)
 def test_value_iteration_tests_at_fixed_intervals(kind, gamma):
     solution = jaxdp.value_iteration(build(kind), gamma)
     expected, _ = reference.value_iteration(*arrays(kind), gamma)
@@ -26,6 +27,7 @@ def test_value_iteration_tests_at_fixed_intervals(kind, gamma):
 
 
 @pytest.mark.parametrize("kind", ["grid", "sparse"])
+@pytest.mark.exhaustive
 def test_lanes_of_solve(kind):
     gammas = np.array([0.5, 0.95])
     found = jax.vmap(lambda gamma: jaxdp.solve(build(kind), gamma, tol=1e-8))(gammas)

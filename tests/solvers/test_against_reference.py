@@ -20,15 +20,7 @@ SOLVERS = {
     "evaluate": None,
 }
 GAMMAS, MIXES = (0.0, 0.7, 0.95), (0.0, 0.2, 0.5)
-
-
-def cases(phase):
-    """The whole product. By default each solver meets each kind in one precision, by turns."""
-    for (i, solver), (j, kind), (k, dtype) in itertools.product(
-        *map(enumerate, (SOLVERS, KINDS, (np.float64, np.float32)))
-    ):
-        marks = [pytest.mark.exhaustive] if (i + j + k + phase) % 2 else []
-        yield pytest.param(solver, kind, dtype, marks=marks, id=f"{solver}-{kind}-{dtype.__name__}")
+CASES = list(itertools.product(SOLVERS, KINDS, (np.float64, np.float32)))
 
 
 def run(solver, kind, dtype, gamma, mix):
@@ -54,13 +46,15 @@ def check(solution, solver, kind, dtype, gamma, mix):
     assert solution.value[-1] == 0
 
 
-@pytest.mark.parametrize(("solver", "kind", "dtype"), list(cases(0)))
+@pytest.mark.one_in(3)
+@pytest.mark.parametrize(("solver", "kind", "dtype"), CASES)
 def test_eager(solver, kind, dtype):
     for gamma, mix in zip(GAMMAS, MIXES, strict=True):
         check(run(solver, kind, dtype, gamma, mix), solver, kind, dtype, gamma, mix)
 
 
-@pytest.mark.parametrize(("solver", "kind", "dtype"), list(cases(1)))
+@pytest.mark.one_in(11)
+@pytest.mark.parametrize(("solver", "kind", "dtype"), CASES)
 def test_under_jit_and_vmap(solver, kind, dtype):
     lanes = jax.jit(jax.vmap(functools.partial(run, solver, kind, dtype)))(
         dtype(GAMMAS), dtype(MIXES)
@@ -77,6 +71,7 @@ def test_under_jit_and_vmap(solver, kind, dtype):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.one_in(3)
 def test_gamma_one(kind):
     value, _ = reference.value_iteration(*arrays(kind), 1.0)
     chex.assert_trees_all_close(jaxdp.solve(build(kind), 1.0).value, value, atol=1e-9)

@@ -99,6 +99,7 @@ def test_evaluation_soft_control_and_a_finite_horizon():
 
 
 @pytest.mark.parametrize("gamma", [slow(0.9), 1.0])
+@pytest.mark.one_in(2)
 def test_gradients_in_every_lane(gamma):
     # State 2 pays 1 a step until it reaches the exit worth 9.
     def expected(slip):

@@ -44,12 +44,14 @@ SOLVERS = [
 
 
 @pytest.mark.parametrize(("kind", "solver"), list(zip(KINDS, SOLVERS, strict=True)))
+@pytest.mark.one_in(3)
 def test_probabilities_rewards_and_gamma(kind, solver):
     found = jax.jit(jax.grad(planned(solver, kind)))(POINT)
     np.testing.assert_allclose(found, differences(lambda x: exact(kind, x), POINT), rtol=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["sparse", "grid"])
+@pytest.mark.one_in(2)
 def test_temperature_and_the_soft_policy(kind):
     def outputs(x):
         solution = jaxdp.solve(build(kind, Knobs(*x[:2])), x[2], temperature=x[3], tol=1e-11)
@@ -71,7 +73,8 @@ def test_temperature_and_the_soft_policy(kind):
     )
 
 
-@pytest.mark.parametrize("temperature", [pytest.param(None, marks=pytest.mark.exhaustive), 0.5])
+@pytest.mark.parametrize("temperature", [None, 0.5])
+@pytest.mark.exhaustive
 def test_second_derivatives_in_both_modes(temperature):
     @jax.jit
     def f(slip, gamma):
@@ -96,6 +99,7 @@ def test_a_stochastic_policy():
     np.testing.assert_allclose(found, expected, rtol=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_gamma_one_is_a_lane_like_any_other_and_a_doomed_state_has_no_gradient():
     walls = np.isin(np.arange(12), [1, 4]).reshape(3, 4)
 
@@ -119,6 +123,7 @@ def test_gamma_one_is_a_lane_like_any_other_and_a_doomed_state_has_no_gradient()
 
 
 @pytest.mark.parametrize(("size", "gamma"), [(5, 1.0), (300, 0.99)])
+@pytest.mark.one_in(2)
 def test_the_gradient_by_the_rewards_is_the_occupancy(size, gamma):
     rng = np.random.default_rng(0)
     transitions = rng.dirichlet(np.ones(size), (size, 2))

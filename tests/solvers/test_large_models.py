@@ -34,6 +34,7 @@ CHAINS = {
 
 @pytest.mark.parametrize("solver", [jaxdp.solve, jaxdp.policy_iteration])
 @pytest.mark.parametrize("name", CHAINS)
+@pytest.mark.one_in(5)
 def test_slow_chains(name, solver):
     mdp, gamma = CHAINS[name]
     expected = reference.evaluate_policy(*jaxdp.to_dense(mdp), np.zeros(N, int), gamma)
@@ -77,6 +78,7 @@ def test_evaluation_builds_no_matrix():
     np.testing.assert_allclose(value, backed_up, atol=1e-9)
 
 
+@pytest.mark.one_in(2)
 def test_a_tie_that_stalls_does_not_keep_solve_from_improving_upstream():
     transitions, rewards = np.zeros((65, 2, 65)), np.zeros((65, 2))
     transitions[0, :, 0] = 1

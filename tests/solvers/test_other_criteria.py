@@ -19,6 +19,7 @@ def test_putermans_inventory():
 @pytest.mark.parametrize(
     ("kind", "temperature"), [*((kind, None) for kind in KINDS), ("sparse", 0.5)]
 )
+@pytest.mark.one_in(5)
 def test_backward_induction_and_its_gradient_match_the_reference(kind, temperature):
     def planned(mix):
         plan = jaxdp.backward_induction(build(kind, Knobs(mix)), 5, temperature=temperature)

@@ -46,6 +46,7 @@ def test_an_eager_call_compiles_one_program(compilations):
     assert len(compilations) == 1
 
 
+@pytest.mark.exhaustive
 def test_a_sweep_compiles_gamma_one_only_when_a_setting_needs_it(compilations):
     def start_value(gamma):
         return jaxdp.value_iteration(gridworld(4, 4, slip=0.1), gamma).value[0]

@@ -239,7 +239,8 @@ def test_the_radius_can_be_swept_and_differentiated_from_zero():
     np.testing.assert_allclose(slopes[:3], [-0.5, -0.5, 0], atol=1e-9)
 
 
-@pytest.mark.parametrize(("kind", "optimistic"), [("open", True), slow("interval", False)])
+@pytest.mark.parametrize(("kind", "optimistic"), [("open", True), ("interval", False)])
+@pytest.mark.exhaustive
 def test_the_average_reward_satisfies_its_equation(kind, optimistic):
     run = jax.jit(lambda case: jaxdp.average_reward(make(case, kind, optimistic)))
     for seed in range(20):

@@ -95,6 +95,7 @@ def test_dict_policies_may_leave_out_terminals_and_mix_forms():
 
 
 @pytest.mark.parametrize("gamma", [0.9, 1.0])
+@pytest.mark.one_in(2)
 def test_policy_iteration_evaluates_a_stochastic_first_policy_first(gamma):
     uniform = np.full((16, 4), 0.25)
     solution = jaxdp.policy_iteration(GRID, gamma, init_policy=uniform, history=8)
