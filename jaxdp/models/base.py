@@ -326,6 +326,24 @@ class View(MDP):
 
 
 @model
+class SameTransitions(View):
+    """A view that moves and ends as its model does."""
+
+    @property
+    def ending(self) -> Array:
+        return self.mdp.ending
+
+    def expect(self, value: Array) -> Array:
+        return self.mdp.expect(value)
+
+    def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
+        return self.mdp.drift(value, through)
+
+    def largest(self, value: Array) -> Array:
+        return self.mdp.largest(value)
+
+
+@model
 class Table(MDP):
     """The fields shared by models that store their expected rewards."""
 

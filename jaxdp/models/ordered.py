@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxdp.core.checks import is_traced
 from jaxdp.core.lanes import any_lane
 from jaxdp.core.reductions import anywhere
-from jaxdp.models.base import MDP, STATIC, View, model
+from jaxdp.models.base import MDP, STATIC, SameTransitions, model
 from jaxdp.models.components import Order, find_order
 from jaxdp.models.sparse import SparseMDP, gather
 
@@ -27,11 +27,11 @@ def with_order(mdp: MDP) -> "Ordered | None":
     if (found := find_order(mdp)) is None:
         return None
     lists: Any = mdp.for_solvers()
-    return Ordered(lists, found[0], found[1], found[2], not is_traced(mdp.probabilities))
+    return Ordered(lists, *found, is_exact=not is_traced(mdp.probabilities))
 
 
 @model
-class Ordered(View):
+class Ordered(SameTransitions):
     """The same model in every respect, with an order."""
 
     mdp: SparseMDP
@@ -47,21 +47,8 @@ class Ordered(View):
         return self.mdp.rewards
 
     @property
-    def ending(self) -> Array:
-        return self.mdp.ending
-
-    @property
     def row_errors(self) -> Array | None:
         return self.mdp.row_errors
-
-    def expect(self, value: Array) -> Array:
-        return self.mdp.expect(value)
-
-    def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
-        return self.mdp.drift(value, through)
-
-    def largest(self, value: Array) -> Array:
-        return self.mdp.largest(value)
 
     def restrict(self, action: Array) -> MDP:
         return self.mdp.restrict(action)

@@ -1,13 +1,11 @@
 """A model with other rewards."""
 
 import dataclasses
-from collections.abc import Callable
 
-import jax.numpy as jnp
 from jax import Array
 
 from jaxdp.core.reductions import pick
-from jaxdp.models.base import MDP, View, model
+from jaxdp.models.base import MDP, SameTransitions, model
 from jaxdp.models.dense import DenseMDP
 from jaxdp.models.discounted import Discounted
 from jaxdp.models.entries import Entries
@@ -25,7 +23,7 @@ def rewarded(mdp: MDP, rewards: Array, error: Array, valid: Array) -> MDP:
 
 
 @model
-class Rewarded(View):
+class Rewarded(SameTransitions):
     """Lends the transitions of a model that computes its own rewards."""
 
     rewards: Array
@@ -33,24 +31,11 @@ class Rewarded(View):
     valid: Array
 
     @property
-    def ending(self) -> Array:
-        return self.mdp.ending
-
-    @property
     def has_end(self) -> Array:
         return self.mdp.has_end
 
-    def expect(self, value: Array) -> Array:
-        return self.mdp.expect(value)
-
-    def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
-        return self.mdp.drift(value, through)
-
     def drift_at(self, state: Array, value: Array) -> Array:
         return self.mdp.drift_at(state, value)
-
-    def largest(self, value: Array) -> Array:
-        return self.mdp.largest(value)
 
     def successors_of(self, state: Array) -> tuple[Array, Array]:
         return self.mdp.successors_of(state)
