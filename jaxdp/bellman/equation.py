@@ -11,7 +11,7 @@ from jaxdp import linear
 from jaxdp.bellman.rules import Maximum, Rule
 from jaxdp.core.discount import Discount
 from jaxdp.core.lanes import repeat
-from jaxdp.core.reductions import anywhere, norm, peaks, roundoff, top, total
+from jaxdp.core.reductions import anywhere, least_scale, peaks, roundoff, top, total
 from jaxdp.linear import System
 from jaxdp.models.base import MDP, model
 from jaxdp.models.chain import follow
@@ -147,7 +147,7 @@ class Bellman:
 
     def noise(self, policy: Array, value: Array, residual: Array) -> Array:
         """`[S]`, how far a policy's equations are from holding, at each state's own scale."""
-        floor = jnp.clip(norm(value), jnp.finfo(value.dtype).tiny, 1)
+        floor = least_scale(value)
         scale = self.at(value).system(policy).magnitude(value) / 2 + floor
         largest, share = peaks(abs(residual), abs(residual) / scale)
         return jnp.minimum(largest, share * scale) + roundoff(value) * scale

@@ -9,7 +9,7 @@ from jaxdp import linear
 from jaxdp.bellman.equation import Bellman
 from jaxdp.certificate.bounds import rounded_up
 from jaxdp.certificate.statewise import MOST_BACKUPS, Errors
-from jaxdp.core.reductions import norm, peak, roundoff
+from jaxdp.core.reductions import least_scale, peak, roundoff
 from jaxdp.models.fixed_points import fixed_point
 
 _ENCLOSING_WORK, _FEWEST_BACKUPS = 2**28, 1024
@@ -44,7 +44,7 @@ def enclose(bellman: Bellman, value: Array, policy: Array, guess: Array) -> Erro
     about two backups for each step of an episode.
     """
     slack, unit = _slack(bellman, value, policy), roundoff(value)
-    scale = abs(value) + jnp.clip(norm(value), jnp.finfo(value.dtype).tiny, 1)
+    scale = abs(value) + least_scale(value)
     budget = min(MOST_BACKUPS, max(_FEWEST_BACKUPS, _ENCLOSING_WORK // bellman.mdp.work))
 
     def widen(tables: Any, bound: Array, _: None) -> tuple[Array, None]:

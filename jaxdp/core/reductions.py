@@ -116,6 +116,11 @@ def norm(array: Array) -> Array:
     return peak(jnp.abs(array))
 
 
+def least_scale(value: Array) -> Array:
+    """The scale of a state worth about 0: the sup norm, but positive and at most 1."""
+    return jnp.clip(norm(value), jnp.finfo(value.dtype).tiny, 1)
+
+
 def roundoff(like: Array | np.ndarray) -> float:
     """The largest relative error of one rounded operation in this array's precision."""
     return float(np.finfo(like.dtype).eps) / 2

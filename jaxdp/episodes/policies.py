@@ -15,6 +15,7 @@ from jaxdp.core.reductions import (
     anywhere,
     first,
     first_best,
+    least_scale,
     norm,
     one_hot,
     peak,
@@ -86,7 +87,7 @@ def usable(bellman: EpisodicBellman, episodes: Episodes, policy: Array) -> Start
 def best_actions(bellman: EpisodicBellman, value: Array, margin: Array | float) -> Array:
     """`[A + 1, S]`, 1 for the actions that tie for best, and tiny for those that may."""
     advantages, rounding = bellman.advantages(value), bellman.rounding(value)
-    unit, floor = roundoff(value), jnp.clip(norm(value), jnp.finfo(value.dtype).tiny, 1)
+    unit, floor = roundoff(value), least_scale(value)
     noise = peak(abs(top(advantages)) / (abs(value) + floor))
     share = 2 * unit + jnp.minimum(2 * noise, TIE_ROUNDINGS * unit)
     tied = ties.tied(advantages, rounding, jnp.maximum(margin, share * abs(value)))
