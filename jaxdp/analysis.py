@@ -22,7 +22,7 @@ from jaxdp.models.base import MDP
 from jaxdp.models.chain import follow
 from jaxdp.models.robust import refuse
 from jaxdp.solvers import implicit
-from jaxdp.solvers.arguments import check_model, check_policy, check_values, warn
+from jaxdp.solvers.arguments import check_model, check_policy, check_start, check_values, warn
 from jaxdp.solvers.automatic import solve
 from jaxdp.solvers.backward_induction import backward_induction
 from jaxdp.solvers.evaluation import evaluate_policy
@@ -160,7 +160,7 @@ def occupancy(
         refuse("occupancy")
     policy = check_policy(checks, "policy", policy, mdp)
     discount = Discount.of(checks, gamma, mdp.dtype)
-    start = mdp.start if start is None else checks.start(start, mdp.num_states, mdp.dtype)
+    start = check_start(checks, start, mdp)
     episodic = is_traced(discount) or bool(discount.complement == 0)
     counts = _occupancy(
         Bellman(mdp.for_solvers(), discount, Maximum(), checks.valid), policy, start, episodic

@@ -63,6 +63,11 @@ def check_init(checks: Checks, init: Input | Solution, mdp: MDP) -> Input:
     return None if init is None else check_values(checks, "init", init, mdp)
 
 
+def check_start(checks: Checks, start: Input, mdp: MDP) -> Input:
+    """The distribution of the first state, `[S]`: the caller's, or else the model's."""
+    return mdp.start if start is None else checks.start(start, mdp.num_states, mdp.dtype)
+
+
 def check_limit(checks: Checks, name: str, count: Input, least: int) -> Input:
     """A whole number of iterations, which may be traced."""
     if not is_traced(count):

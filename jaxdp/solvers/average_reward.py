@@ -98,7 +98,7 @@ def stationary_distribution(mdp: MDP, policy: Input, *, start: Input = None) -> 
     if not mdp.is_linear:
         refuse("stationary_distribution")
     policy = arguments.check_policy(checks, "policy", policy, mdp)
-    start = mdp.start if start is None else checks.start(start, mdp.num_states, mdp.dtype)
+    start = arguments.check_start(checks, start, mdp)
     shares = _shares(without_discounts(mdp).for_solvers(), policy, start, checks.valid)
     if not is_traced(shares) and np.isnan(shares).any():
         remedy = "" if mdp.dtype == np.float64 else " Use float64."

@@ -32,7 +32,7 @@ from jaxdp.models.base import MDP
 from jaxdp.models.rewarded import rewarded
 from jaxdp.models.robust import refuse
 from jaxdp.solvers import implicit
-from jaxdp.solvers.arguments import check_model, warn
+from jaxdp.solvers.arguments import check_model, check_start, warn
 
 _TOTAL_ROUNDINGS = 64
 """Totals that are this many roundings apart are taken to be equal."""
@@ -102,7 +102,7 @@ def solve_constrained(
         lambda s, a: f"costs must be finite, found {costs[s, a]} at state {s}, action {a}",
     )
     budget = checks.scalar("budget", budget, mdp.dtype, lambda b: b > -np.inf, "a number or inf")
-    start = mdp.start if start is None else checks.start(start, mdp.num_states, mdp.dtype)
+    start = check_start(checks, start, mdp)
     found = _solve(_Problem(mdp.for_solvers(), discount, costs.T, budget, start, checks.valid))
     if not is_traced(found.status) and (status := Status(int(found.status))) != Status.CONVERGED:
         if status == Status.INVALID_INPUT:
