@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdp import linear
-from jaxdp.average.classes import closed_classes
+from jaxdp.average.classes import closed_classes, faint_discount
 from jaxdp.average.evaluation import long_run
 from jaxdp.bellman.equation import TIE_ROUNDINGS, Bellman, Improvement
 from jaxdp.bellman.rules import Maximum
@@ -24,6 +24,11 @@ from jaxdp.models.rewarded import rewarded
 def undiscounted(mdp: MDP, active: Array) -> Bellman:
     """The plain equation at gamma 1, whose advantages are `r + E[h(s')] - h(s)`."""
     return Bellman(mdp, Discount.none(mdp.dtype), Maximum(), active)
+
+
+def faintly_discounted(mdp: MDP, active: Array) -> Bellman:
+    """The plain equation under `faint_discount`, in which every policy has a finite value."""
+    return Bellman(mdp, faint_discount(mdp.dtype), Maximum(), active)
 
 
 def paying(mdp: MDP, rewards: Array) -> MDP:

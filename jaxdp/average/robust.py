@@ -11,11 +11,9 @@ from jax import Array
 from jaxdp.algorithms.base import Start
 from jaxdp.algorithms.loop import Run, iterate
 from jaxdp.algorithms.policy_iteration import PolicyIteration
-from jaxdp.average.classes import faint_discount
-from jaxdp.average.equation import AverageBellman, undiscounted
+from jaxdp.average.equation import AverageBellman, faintly_discounted, undiscounted
 from jaxdp.average.search import Found, Task
-from jaxdp.bellman.equation import Bellman
-from jaxdp.bellman.rules import Maximum
+from jaxdp.bellman.equation import finite_guess
 from jaxdp.certificate import ties
 from jaxdp.certificate.stop import NEGLIGIBLE, Never
 from jaxdp.core.lanes import repeat, select
@@ -29,9 +27,9 @@ _MOST_CORRECTIONS = 32
 def search(task: Task, init: Array | None) -> Found:
     """Solve under a faint discount, and then evaluate the choices of both sides without one."""
     mdp, stop = task.mdp, Never()
-    faint = Bellman(mdp, faint_discount(mdp.dtype), Maximum(), task.active)
+    faint = faintly_discounted(mdp, task.active)
     plain, zero = undiscounted(mdp, task.active), jnp.zeros_like(mdp.start)
-    guess = zero if init is None else jnp.where(jnp.isfinite(init) & ~mdp.terminal, init, 0)
+    guess = zero if init is None else finite_guess(init, mdp)
     begin = Run.first(faint, guess, stop)
     run, policy = iterate(
         PolicyIteration(), faint, stop, Start(guess, None), begin, task.max_iterations

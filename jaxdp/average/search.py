@@ -12,10 +12,8 @@ from jaxdp.algorithms.base import Algorithm, Start
 from jaxdp.algorithms.loop import Run, iterate
 from jaxdp.algorithms.policy_iteration import PolicyIteration
 from jaxdp.average import bounds
-from jaxdp.average.classes import faint_discount
-from jaxdp.average.equation import AverageBellman, paying, slopes, undiscounted
-from jaxdp.bellman.equation import Bellman
-from jaxdp.bellman.rules import Maximum
+from jaxdp.average.equation import AverageBellman, faintly_discounted, paying, slopes, undiscounted
+from jaxdp.bellman.equation import Bellman, finite_guess
 from jaxdp.certificate.bounds import rounded_up
 from jaxdp.certificate.stop import NEGLIGIBLE, Never, Tolerance
 from jaxdp.core.lanes import select
@@ -102,9 +100,9 @@ def first_policy(task: Task, init: Array | None, sweeps_first: bool) -> Found:
     holds their bias, but a discount bounds their values.
     """
     mdp, zero, no = task.mdp, jnp.int32(0), jnp.bool_(False)
-    bellman = Bellman(mdp, faint_discount(mdp.dtype), Maximum(), task.active)
+    bellman = faintly_discounted(mdp, task.active)
     value = jnp.zeros_like(mdp.start)
-    init = None if init is None else jnp.where(jnp.isfinite(init) & ~mdp.terminal, init, 0)
+    init = None if init is None else finite_guess(init, mdp)
     policy, iterations, sweeps = bellman.greedy(bellman.q(init)), zero, zero
     if mdp.num_actions > 1:
         if sweeps_first:

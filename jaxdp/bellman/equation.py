@@ -22,6 +22,11 @@ MOST_ANSWERS = 100
 """Nature's policy iteration takes a handful of steps. If it is cut short, the bound says so."""
 
 
+def finite_guess(guess: Array, mdp: MDP) -> Array:
+    """A caller's guess at the value, with 0 where it is not finite or the state is terminal."""
+    return jnp.where(jnp.isfinite(guess) & ~mdp.terminal, guess, 0)
+
+
 class _NonlinearSystem(System):
     """A policy's equation where nature chooses the transitions. It can only be swept."""
 
