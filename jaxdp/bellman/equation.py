@@ -52,7 +52,7 @@ class Bellman:
     active: Array
     """False in a lane whose result is not needed. Such a lane keeps no loop running."""
     most_steps: Array | None = None
-    """The longest episode that any policy can expect, if that is known."""
+    """An upper bound on every policy's expected length of an episode, if one is known."""
 
     @property
     def horizon(self) -> Array:

@@ -71,9 +71,8 @@ def attract(mdp: MDP, weights: Array, goal: Array, targets: Array | bool, active
         table = chances((mdp, weights, goal), state[0])
         least = peak(top(table)) / _LIKELY
         found, tables = take(table, least, *state[:2]), (mdp, weights, goal, least)
-        return *pass_in_order(take_in_order, tables, *found, least > 0, mdp.num_states)[
-            :2
-        ], least > 0
+        found = pass_in_order(take_in_order, tables, *found, least > 0, mdp.num_states)[:2]
+        return *found, least > 0
 
     reached = jnp.broadcast_to(targets, mdp.num_states).astype(mdp.dtype)
     start = reached, jnp.zeros(mdp.num_states, jnp.int32), active

@@ -33,7 +33,8 @@ def as_finite(mdp: MDP) -> Finite | None:
     """None unless the transitions are concrete, and show that no policy goes on for long.
 
     An action that stays in its state and pays nothing is worth 0 to a policy that takes it, as an
-    end is. It is the usual way to write a terminal state, and becomes an end here.
+    end is. It is the usual way to write a terminal state, and becomes an end here. If such an
+    action pays something, or its reward is traced, the result is None.
     """
     if not isinstance(mdp, SparseMDP) or not mdp.has_concrete_successors():
         return None
@@ -73,7 +74,7 @@ def _most_steps(
     successor: np.ndarray,
     chance: np.ndarray,
 ) -> float:
-    """From the transitions that stay inside their component.
+    """The bound, or `inf` if none is found, from the transitions inside the components.
 
     An episode passes through at most one component of each level. If no policy can stay in it for n
     steps with a chance of over 1/2, then none can expect to for more than 2 n.

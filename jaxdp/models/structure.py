@@ -18,7 +18,10 @@ _MOST_NARROW_LEVELS = 4096
 
 
 def remembered(learn: Callable[[SparseMDP], T]) -> Callable[[SparseMDP], T]:
-    """Keep a result while its transitions are alive. Models with other rewards share it."""
+    """Keep a result while its transitions are alive. Models with other rewards share it.
+
+    The key is the identity of `successors` and `probabilities`, which must decide the result.
+    """
     known: dict[tuple[int, int], T] = {}
 
     @functools.wraps(learn)

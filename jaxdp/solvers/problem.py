@@ -31,7 +31,7 @@ class Problem(NamedTuple):
     max_iterations: Array | None
     valid: Array
     near_one: Array | None
-    """Whether gamma is near 1, or None if that is known while tracing."""
+    """Whether gamma is near 1, or None if that is known while tracing or does not matter."""
     most_steps: Array | None
     """See `Bellman`."""
     episodes: Episodes | None = None
