@@ -15,13 +15,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from matplotlib.axes import Axes
 
 import jaxdp
 from experiments.common import launch
+from experiments.river import draw_regret, river_swim
 from jaxdp.cli.config import Strict
 from jaxdp.cli.display import show_table
-from jaxdp.cli.pictures import write_picture
 
 CHECKPOINTS = 100
 
@@ -105,9 +104,7 @@ def regrets(
 
 def run(config: Config) -> dict[str, np.ndarray]:
     """Each agent's cumulative regrets, `[seeds, CHECKPOINTS]`."""
-    river = jaxdp.envs.river_swim(
-        config.length, bank_reward=0.005, source_reward=1.0, forward=0.35, back=0.05
-    )
+    river = river_swim(config.length)
     q = jaxdp.q_values(river, jaxdp.average_reward(river).value, 1.0)
     agent = functools.partial(regrets, config, river, q.max(1, keepdims=True) - q)
     keys = jax.random.split(jax.random.key(0), config.seeds)
@@ -125,16 +122,8 @@ def show(config: Config, results: dict[str, np.ndarray], out: Path) -> None:
         for name, r in results.items()
     ]
     show_table(["agent", "regret in the first half", "in the second"], rows)
-
-    def draw(ax: Axes) -> None:
-        times = np.arange(1, CHECKPOINTS + 1) * config.steps / CHECKPOINTS
-        for name, regret in results.items():
-            ax.plot(times, regret.mean(0), label=name)
-            ax.fill_between(times, *np.quantile(regret, [0.1, 0.9], axis=0), alpha=0.2)
-        ax.set(xlabel="step", ylabel="cumulative regret")
-        ax.legend()
-
-    write_picture(out / "regret.png", {f"RiverSwim, {config.seeds} seeds": draw})
+    times = np.arange(1, CHECKPOINTS + 1) * config.steps / CHECKPOINTS
+    draw_regret(out, config.seeds, "step", times, results)
 
 
 if __name__ == "__main__":

@@ -11,13 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from matplotlib.axes import Axes
 
 import jaxdp
 from experiments.common import launch
+from experiments.river import draw_regret, river_swim
 from jaxdp.cli.config import Strict
 from jaxdp.cli.display import show_table
-from jaxdp.cli.pictures import write_picture
 
 
 class Config(Strict):
@@ -56,9 +55,7 @@ def regrets(config: Config, river: jaxdp.MDP, best: Array, explores: Array, key:
 
 def run(config: Config) -> dict[str, np.ndarray]:
     """Each agent's regrets, `[seeds, episodes]`."""
-    river = jaxdp.envs.river_swim(
-        config.length, bank_reward=0.005, source_reward=1.0, forward=0.35, back=0.05
-    )
+    river = river_swim(config.length)
     agent = functools.partial(regrets, config, river, jaxdp.solve(river, config.gamma).value[0])
     agents = jax.jit(jax.vmap(agent, (None, 0)))
     keys = jax.random.split(jax.random.key(0), config.seeds)
@@ -74,16 +71,8 @@ def show(config: Config, results: dict[str, np.ndarray], out: Path) -> None:
         [name, f"{r.sum(1).mean():.1f}", f"{r[:, -10:].mean():.4f}"] for name, r in results.items()
     ]
     show_table(["agent", "total regret", "regret an episode, at the end"], rows)
-
-    def draw(ax: Axes) -> None:
-        episodes = np.arange(1, config.episodes + 1)
-        for name, regret in results.items():
-            ax.plot(episodes, regret.cumsum(1).mean(0), label=name)
-            ax.fill_between(episodes, *np.quantile(regret.cumsum(1), [0.1, 0.9], axis=0), alpha=0.2)
-        ax.set(xlabel="episode", ylabel="cumulative regret")
-        ax.legend()
-
-    write_picture(out / "regret.png", {f"RiverSwim, {config.seeds} seeds": draw})
+    totals = {name: regret.cumsum(1) for name, regret in results.items()}
+    draw_regret(out, config.seeds, "episode", np.arange(1, config.episodes + 1), totals)
 
 
 if __name__ == "__main__":
