@@ -1,9 +1,8 @@
 """A model from another, with a discount for each state or action."""
 
-import numpy as np
-
 from jaxdp.builders.arguments import check_model, choices
-from jaxdp.core.checks import Input, as_array, check_shape, is_traced, namespace, on_device
+from jaxdp.core.checks import Input, as_array, check_shape, namespace, on_device
+from jaxdp.core.discount import widened
 from jaxdp.models.base import MDP
 from jaxdp.models.discounted import Discounted
 from jaxdp.models.robust import refuse
@@ -31,8 +30,7 @@ def with_discounts(mdp: MDP, discounts: Input) -> MDP:
     check_shape("discounts", given, {"[S]": shape[:1], "[S, A]": shape})
     terminal, available = choices(mdp)
     is_used = ~terminal[:, None] & (available.T if given.ndim == 2 else True)
-    is_wide = not is_traced(given) or given.dtype == np.float64
-    table = given.astype(np.float64 if is_wide else mdp.dtype).reshape(shape[0], -1)
+    table = widened(given, mdp.dtype).reshape(shape[0], -1)
     factors = namespace(table, is_used).where(is_used, table, 1)
     checks.require(
         (factors >= 0) & (factors <= 1),

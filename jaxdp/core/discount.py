@@ -7,6 +7,12 @@ import numpy as np
 from jaxdp.core.checks import Checks, Input, is_traced
 
 
+def widened(given: Input, dtype: Any) -> Input:
+    """Discounts in float64 wherever that is possible, so that `1 - given` keeps its digits."""
+    is_wide = not is_traced(given) or given.dtype == np.float64
+    return given.astype(np.float64 if is_wide else dtype)
+
+
 class Discount(NamedTuple):
     """Gamma, and `1 - gamma` taken before gamma was rounded to the model's precision.
 
@@ -19,9 +25,7 @@ class Discount(NamedTuple):
     @classmethod
     def of(cls, checks: Checks, gamma: Input, dtype: Any) -> "Discount":
         """Check a caller's gamma."""
-        given = checks.fraction("gamma", gamma, None)
-        is_wide = not is_traced(given) or given.dtype == np.float64
-        given = given.astype(np.float64 if is_wide else dtype)
+        given = widened(checks.fraction("gamma", gamma, None), dtype)
         return cls(given.astype(dtype), (1 - given).astype(dtype))
 
     @classmethod
