@@ -22,8 +22,8 @@ from jaxdp.solvers.automatic import GREEDY_START, choose_method, solve
 AT_GAMMA_ONE = (
     "Gamma = 1 is outside the contraction guarantee, which does not apply. The error bound rests "
     "on the episodes instead: it is the Bellman residual times their expected length, which is "
-    "limited by the cost of a step or verified for the greedy policy, with a checked upper bound "
-    "on V*."
+    "limited for every policy, or by the cost of a step, or else verified for the greedy policy, "
+    "with a checked upper bound on V*."
 )
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -70,7 +70,7 @@ class DenseMDP(Table):
     def restrict(self, action: Array) -> MDP:
         rows = self.matrix[jnp.arange(self.num_states) * self.num_actions + action]
         return dataclasses.replace(
-            self.for_solvers(),  # type: ignore[type-var]
+            self.for_solvers(),
             matrix=rows,
             **self.tables_for(action),
         )
@@ -79,7 +79,7 @@ class DenseMDP(Table):
         payoffs = None if self.payoffs is None else self.payoffs[state]
         return outcomes(self, state, *self.successors_of(state), payoffs)
 
-    def for_solvers(self) -> MDP:
+    def for_solvers(self) -> Self:
         return dataclasses.replace(self, payoffs=None)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from jaxdp.core.checks import is_traced
 from jaxdp.models.base import MDP
 from jaxdp.models.sparse import SparseMDP
-from jaxdp.models.structure import Components, components, remembered
+from jaxdp.models.structure import Components, components, remembered, transitions
 
 _HALF = 0.4
 """A computed chance below this is below 1/2, however the probabilities were rounded."""
@@ -38,7 +38,7 @@ def as_finite(mdp: MDP) -> Finite | None:
     """
     if not isinstance(mdp, SparseMDP) or not mdp.has_concrete_successors():
         return None
-    if is_traced(mdp.probabilities, mdp.done):
+    if is_traced(transitions(mdp)):
         return None
     stays, most_steps = _survey(mdp)
     if most_steps == math.inf:

@@ -13,7 +13,7 @@ from jaxdp.core.checks import is_traced
 from jaxdp.core.lanes import any_lane
 from jaxdp.core.reductions import anywhere
 from jaxdp.models.base import MDP, STATIC, SameTransitions, model
-from jaxdp.models.components import Order, find_order
+from jaxdp.models.order import Order, find_order
 from jaxdp.models.sparse import SparseMDP, gather
 
 Update = Callable[[Any, Array, Any], tuple[Array, Any]]

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -66,10 +66,10 @@ class RaggedMDP(SparseMDP):
     def flat_probabilities(self) -> Array:
         return jnp.append(self.probabilities, self.piece_probabilities)
 
-    def ended(self, rows: np.ndarray) -> SparseMDP:
+    def ended(self, rows: np.ndarray) -> Self:
         is_ended = rows[np.asarray(self.piece_action), np.asarray(self.piece_state)]
         chances = on_device(np.where(is_ended[:, None], 0, self.piece_probabilities))
-        return dataclasses.replace(super().ended(rows), piece_probabilities=chances)  # type: ignore[call-arg]
+        return dataclasses.replace(super().ended(rows), piece_probabilities=chances)
 
     def _rows(self, table: Array) -> Any:
         return table.at[self.piece_action, self.piece_state]
@@ -123,8 +123,8 @@ class RaggedMDP(SparseMDP):
         more = jnp.where(owns[..., None], getattr(self, f"piece_{field}")[pieces][None], 0)
         return jnp.hstack([listed, more.reshape(self.num_actions, -1)])
 
-    def for_solvers(self) -> MDP:
-        lean: Any = super().for_solvers()
+    def for_solvers(self) -> Self:
+        lean = super().for_solvers()
         return dataclasses.replace(lean, piece_payoffs=None, piece_done_probabilities=None)
 
     def listed(self) -> Transitions:

@@ -18,7 +18,7 @@ def rewarded(mdp: MDP, rewards: Array, error: Array, valid: Array) -> MDP:
         return dataclasses.replace(mdp, mdp=rewarded(mdp.mdp, rewards, error, valid))
     fields = {"rewards": rewards, "reward_error": error, "valid": mdp.valid & valid}
     if isinstance(mdp, SparseMDP | DenseMDP):  # These keep their own kernels and their files.
-        return dataclasses.replace(mdp.for_solvers(), **fields, row_errors=None)  # type: ignore[type-var]
+        return dataclasses.replace(mdp.for_solvers(), **fields, row_errors=None)
     return Rewarded(mdp.for_solvers(), **fields)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -141,7 +141,7 @@ class SparseMDP(Table):
 
     def restrict(self, action: Array) -> MDP:
         return dataclasses.replace(
-            self.for_solvers(),  # type: ignore[type-var]
+            self.for_solvers(),
             successors=self._lists_of(self.successors, action),
             probabilities=self._lists_of(self.probabilities, action),
             **self.tables_for(action),
@@ -161,11 +161,11 @@ class SparseMDP(Table):
         """The probabilities, in the order of `flat_entries`."""
         return self.probabilities.ravel()
 
-    def ended(self, rows: np.ndarray) -> "SparseMDP":
+    def ended(self, rows: np.ndarray) -> Self:
         """The concrete model in which these rows `[A, S]` end the episode."""
         done = np.where(rows, 1, np.zeros((), self.dtype) if self.done is None else self.done)
         chances, done = on_device((np.where(rows, 0, self.probabilities), done))
-        return dataclasses.replace(self.for_solvers(), probabilities=chances, done=done)  # type: ignore[type-var, return-value]
+        return dataclasses.replace(self.for_solvers(), probabilities=chances, done=done)
 
     def _row(self, field: str, state: Array) -> Any:
         """One state's entries in one of the `LIST_FIELDS`: `[A, K]`, or None."""
@@ -178,7 +178,7 @@ class SparseMDP(Table):
         extras = self._row("payoffs", state), self._row("done_probabilities", state)
         return outcomes(self, state, *self.successors_of(state), *extras)
 
-    def for_solvers(self) -> MDP:
+    def for_solvers(self) -> Self:
         return dataclasses.replace(self, payoffs=None, done_probabilities=None, source=None)
 
     def stored(self) -> MDP:

@@ -1,10 +1,12 @@
 """What the host can learn from a model's concrete transitions, once for each model."""
 
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+import jax
 import numpy as np
 
 from jaxdp.core.checks import is_traced
@@ -17,21 +19,26 @@ _MOST_NARROW_LEVELS = 4096
 """A level costs as much as hundreds of entries. More narrow ones than these are not counted."""
 
 
-def remembered(learn: Callable[[SparseMDP], T]) -> Callable[[SparseMDP], T]:
-    """Keep a result while its transitions are alive. Models with other rewards share it.
+def transitions(mdp: SparseMDP) -> list[Any]:
+    """The arrays that say where each action leads."""
+    others: Any = dict.fromkeys(("start", "rewards", "reward_error", "row_errors", "valid"))
+    return jax.tree.leaves(dataclasses.replace(mdp.for_solvers(), **others))
 
-    The key is the identity of `successors` and `probabilities`, which must decide the result.
-    """
-    known: dict[tuple[int, int], T] = {}
+
+def remembered(learn: Callable[[SparseMDP], T]) -> Callable[[SparseMDP], T]:
+    """Keep a result while its `transitions` are alive. Models with other rewards share it."""
+    known: dict[tuple[int, ...], T] = {}
 
     @functools.wraps(learn)
     def recall(mdp: SparseMDP) -> T:
-        if is_traced(mdp.probabilities):
+        arrays = transitions(mdp)
+        # NumPy's arrays can change.
+        if is_traced(arrays) or not all(isinstance(x, jax.Array) for x in arrays):
             return learn(mdp)
-        key = id(mdp.successors), id(mdp.probabilities)
+        key = tuple(map(id, arrays))
         if key not in known:
             known[key] = learn(mdp)
-            for array in (mdp.successors, mdp.probabilities):
+            for array in arrays:
                 weakref.finalize(array, known.pop, key, None)
         return known[key]
 

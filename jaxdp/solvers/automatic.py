@@ -86,7 +86,10 @@ def _ordered(mdp: MDP, discount: Discount) -> Ordered | None:
 
 
 def _finite(mdp: MDP, discount: Discount) -> Finite | None:
-    """A large model whose episodes are so short that it needs no analysis near gamma 1."""
+    """A large model whose episodes are so short that it needs no analysis near gamma 1.
+
+    A smaller one needs that anyway, to choose the quickest of its tied policies.
+    """
     if mdp.num_states <= MOST_RACED or is_traced(discount) or not is_near_one(discount):
         return None
     if (finite := as_finite(mdp)) is None:
@@ -107,14 +110,13 @@ def solve(mdp: MDP, gamma: Input, **options: Unpack[driver.Options]) -> Solution
     (-6.42825187, True)
     """
     checks = check_model(mdp)
-    algorithm: Algorithm = Adaptive()
     if mdp.num_states <= SMALL_STATES:
-        algorithm = PolicyIteration() if options.get("tol") is None else _ExactIfAlone()
-        return driver.run(algorithm, mdp, gamma, checks, **options)
+        exact = PolicyIteration() if options.get("tol") is None else _ExactIfAlone()
+        return driver.run(exact, mdp, gamma, checks, **options)
     discount, most_steps = Discount.of(Checks(), gamma, mdp.dtype), None
     ordered = _ordered(mdp, discount)
     if options.get("temperature") is None and (finite := _finite(mdp, discount)) is not None:
-        mdp, most_steps = finite.mdp.for_solvers(), np.asarray(finite.most_steps, mdp.dtype)
-    if ordered is not None:
-        algorithm, mdp = InOrder(), dataclasses.replace(ordered, mdp=mdp.for_solvers())
-    return driver.run(algorithm, mdp, gamma, checks, most_steps=most_steps, **options)
+        mdp, most_steps = finite.mdp, np.asarray(finite.most_steps, mdp.dtype)
+        ordered = ordered and dataclasses.replace(ordered, mdp=finite.mdp.for_solvers())
+    algorithm = Adaptive() if ordered is None else InOrder()
+    return driver.run(algorithm, ordered or mdp, gamma, checks, most_steps=most_steps, **options)

@@ -143,7 +143,7 @@ def run(
     *,
     policy: Array | None = None,
     init_policy: Array | None = None,
-    most_steps: Array | None = None,
+    most_steps: Input = None,
     **options: Unpack[Options],
 ) -> Solution:
     """Check the shared arguments, run the algorithm, and report a failure."""
@@ -173,8 +173,8 @@ def run(
     near_one = is_near_one(discount) if episodic and is_traced(discount) else None
     long = episodic or bool(highest.complement * SHORT_HORIZON < 1)
     plan = Plan(episodic, long, episodic and mdp.may_gain(), rows, _like(policy_shape, dtype, rows))
-    known = checks.valid, near_one, most_steps
-    problem = Problem(mdp.for_solvers(), policy, discount, rule, *limits, *known)
+    facts = checks.valid, near_one, most_steps
+    problem = Problem(mdp.for_solvers(), policy, discount, rule, *limits, *facts)
     solver = _differentiable if is_traced(problem, start) else _solve
     solution = solver(plan, algorithm, problem, start)
     if policy is not None:

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxdp.algorithms.base import Algorithm, Machine, Start
 from jaxdp.algorithms.loop import Run, iterate
-from jaxdp.bellman.equation import Bellman
+from jaxdp.bellman.equation import Bellman, finite_guess
 from jaxdp.certificate import ties
 from jaxdp.certificate.bounds import Bounds
 from jaxdp.certificate.stop import Accurate, Notes, Tolerance
@@ -50,8 +50,8 @@ def _stop(problem: Problem, bellman: Bellman, bounds: Bounds, platform: str) -> 
 
 
 def tamed(guess: Array, bellman: Bellman) -> Array:
-    """A caller's guess, finite and within reach of V*, which is at most `|T 0| / (1 - gamma)`."""
-    guess = jnp.where(jnp.isfinite(guess) & ~bellman.mdp.terminal, guess, 0)
+    """A caller's guess, finite and within reach of V*, which is at most `|T 0|` a step."""
+    guess = finite_guess(guess, bellman.mdp)
     size = norm(bellman.read_q(bellman.rule.best, None))
     limit = jnp.where(size > 0, _WILD * size * bellman.horizon, 0)
     return jnp.clip(guess.astype(size.dtype), -limit, limit)

@@ -41,6 +41,14 @@ def test_there_is_no_bound_if_a_policy_can_go_round_forever():
     assert as_finite(mdp) is None
 
 
+def test_a_bound_is_not_kept_for_arrays_that_can_change():
+    mdp = jaxdp.sparse_mdp([[[0, 1]], [[1, 1]]], np.full((2, 1, 2), 0.5), [1.0, 0.0])
+    mdp = jax.tree.map(np.array, mdp)
+    assert as_finite(mdp).most_steps < 100
+    mdp.probabilities[:, 0, 0] = 0.99, 0.01
+    assert as_finite(mdp).most_steps >= 100
+
+
 def toll_road(waiting_pays=0.0, dtype=np.float64):
     """Ten states to a road. Driving on costs 1, and fails half the time. The last state absorbs.
 
