@@ -164,9 +164,10 @@ class _Run:
         if self.gamma == 1:
             return [
                 "At gamma = 1 the start matters: a policy that never ends has no finite value, and "
-                "a value that is too high can stick in a free cycle. So the first policy comes "
-                "from a search backwards from the ends. Sweeps start from 0 where that is sound, "
-                "and otherwise from that policy's value, which is at most V*."
+                "a value that is too high can stick in a free cycle. So unless every policy is "
+                "shown to end, the first comes from a search backwards from the ends. Sweeps start "
+                "from 0 where that is sound, and otherwise from that policy's value, which is at "
+                "most V*."
             ]
         starts = {"solve": choose_method(self.mdp).start, "policy iteration": GREEDY_START}
         first = starts.get(self.solver, "V = 0")

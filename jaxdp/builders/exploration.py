@@ -341,7 +341,8 @@ def _numbered(
     is_off = ~(abs(np.einsum("sae->sa", given.probabilities) - 1) <= sum_tolerance(length)) & used
     if has_odd_rewards or is_off.any() or (chances < 0).any() or not mask.any(1).all():
         names = "step's probabilities", "step's rewards"
-        wording = Wording(*names, mask="feasible", describe=describe)
+        advice = f". Events run from 0 to num_events - 1, and num_events is {length}"
+        wording = Wording(*names, mask="feasible", describe=describe, if_short=advice)
         check_rows(checks, Padded(length), given, wording, num_states=0)
     used = used[..., None]
     goes_on = used & (chances > 0) & ~done

@@ -218,7 +218,13 @@ def read_config(path: Path) -> SweepConfig:
 def _fault(error: Any) -> str:
     key = ".".join(str(part) for part in error["loc"] if part not in ("range", "list"))
     if error["type"] == "extra_forbidden":
-        return f"unknown key {key}"
+        keys = f" (a range takes {', '.join(Range.model_fields)})" * ("range" in error["loc"])
+        return f"unknown key {key}{keys}"
+    if error["type"] == "list_type" and error["loc"][0] == "axes":
+        return (
+            f"{key} must be a list or a range, found {error['input']!r}. One value goes above the "
+            "first table, or under [parameters] if it is the model's"
+        )
     if error["type"] == "missing":
         return f"missing key {key}"
     if error["type"] == "value_error":

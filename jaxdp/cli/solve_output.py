@@ -61,6 +61,8 @@ def summarise(
     if has_values:
         label = f"{criterion.symbol}{'*' * bool(solution.converged)}(start)"
         facts[label] = f"{start_value(mdp, solution.value):.10g}"
+        if source.is_file and len(starts := np.flatnonzero(mdp.start)) == 1:
+            facts[label] += f", from state {model.states[int(starts[0])]!r}"
     show_facts(facts)
     if has_values:
         say()

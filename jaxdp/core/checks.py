@@ -59,6 +59,8 @@ def as_array(name: str, x: Input, dtype: Any = None) -> Input:
         raise ValueError(f"{name} is not a rectangular array of numbers: {error}") from None
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
         found = repr(x) if array.ndim == 0 else f"entries of type {array.dtype}"
+        if array.ndim and array.size and array.dtype.kind == "U":
+            found = f"text such as {array.item(0)!r}; `load` reads a table that has labels"
         raise ValueError(f"{name} must hold real numbers, found {found}")
     if dtype is None or array.dtype == dtype:
         return array

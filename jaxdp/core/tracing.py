@@ -16,6 +16,11 @@ from jax.extend.core import Jaxpr, Var
 from jaxdp.core.checks import on_device
 from jaxdp.core.content import Content, Described
 
+_TRACED = (
+    "jaxdp traces your function, as jax.jit does, so its arguments are not numbers yet. Write "
+    "jnp.where in place of if, and jnp.asarray(table)[i] in place of a NumPy array or a list."
+)
+
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Program(Described):
@@ -100,7 +105,11 @@ def trace(function: Callable[..., Any], *args: Any) -> Traced:
     def afresh(*args: Any) -> Any:  # A new function, which no cache has seen.
         return function(*args)
 
-    closed, outputs = jax.make_jaxpr(afresh, return_shape=True)(*args)
+    try:
+        closed, outputs = jax.make_jaxpr(afresh, return_shape=True)(*args)
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
+        error.add_note(_TRACED)
+        raise
     inner = closed.jaxpr
     jaxpr = Jaxpr(
         (),

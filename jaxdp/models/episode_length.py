@@ -12,7 +12,7 @@ import numpy as np
 from jaxdp.core.checks import is_traced
 from jaxdp.models.base import MDP
 from jaxdp.models.sparse import SparseMDP
-from jaxdp.models.structure import Components, components, remembered, transitions
+from jaxdp.models.structure import components, remembered, transitions
 
 _HALF = 0.4
 """A computed chance below this is below 1/2, however the probabilities were rounded."""
@@ -64,39 +64,52 @@ def _survey(mdp: SparseMDP) -> tuple[np.ndarray, float]:
     if (parts := components(mdp)) is None:
         return stays, math.inf
     inside = is_edge & ~stays[action, state] & (parts.label[state] == parts.label[successor])
-    return stays, _most_steps(parts, *(x[inside] for x in (state, action, successor, chance)))
+    is_alone = (np.bincount(parts.label) == 1)[parts.label[state]]
+    entries = state, action, successor, chance.astype(float)
+    steps = np.maximum(
+        _steps_in_a_state(mdp.num_states, *(x[inside & is_alone] for x in entries)),
+        _steps_in_a_component(mdp.num_states, *(x[inside & ~is_alone] for x in entries)),
+    )
+    # An episode passes through at most one component of each level.
+    by_level = np.ones(parts.level.max() + 1)
+    np.maximum.at(by_level, parts.level, steps)
+    return stays, by_level.sum()
 
 
-def _most_steps(
-    parts: Components,
-    state: np.ndarray,
-    action: np.ndarray,
-    successor: np.ndarray,
-    chance: np.ndarray,
-) -> float:
-    """The bound, or `inf` if none is found, from the transitions inside the components.
+def _steps_in_a_state(
+    size: int, state: np.ndarray, action: np.ndarray, _: np.ndarray, chance: np.ndarray
+) -> np.ndarray:
+    """`[S]`, twice the mean wait where a row stays with some chance, which covers its rounding."""
+    rows, row = np.unique(action.astype(np.int64) * size + state, return_inverse=True)
+    steps, leaving = np.zeros(size), 1 - np.bincount(row, chance)
+    with np.errstate(divide="ignore"):
+        np.maximum.at(steps, rows % size, 2 / leaving.clip(min=0))
+    return steps
 
-    An episode passes through at most one component of each level. If no policy can stay in it for n
-    steps with a chance of over 1/2, then none can expect to for more than 2 n.
+
+def _steps_in_a_component(
+    size: int, state: np.ndarray, action: np.ndarray, successor: np.ndarray, chance: np.ndarray
+) -> np.ndarray | float:
+    """`[S]`, whose largest entry in each component bounds the stay, from the transitions inside.
+
+    If no policy can stay for n steps with a chance of over 1/2, none can expect to for over 2 n.
     """
     from scipy.sparse import csr_array  # noqa: PLC0415, importing jaxdp does not load SciPy
 
-    steps = np.ones(parts.level.max() + 1)
     if not len(state):
-        return steps.sum()
+        return 0.0
     cyclic, places = np.unique(np.r_[state, successor], return_inverse=True)
-    (here, there), size = places.reshape(2, -1), len(cyclic)
-    shape = (int(action.max()) + 1) * size, size
-    moves = csr_array((chance.astype(float), (action.astype(np.int64) * size + here, there)), shape)
-    staying, times, certain = np.ones(size), np.zeros(size), math.inf
+    (here, there), count = places.reshape(2, -1), len(cyclic)
+    shape = (int(action.max()) + 1) * count, count
+    moves = csr_array((chance, (action.astype(np.int64) * count + here, there)), shape)
+    staying, times, certain = np.ones(count), np.zeros(count), math.inf
     for sweep in range(_MOST_WORK // (len(state) + shape[0] + _SWEEP_WORK)):
         if not (is_likely := staying > _HALF).any():
-            np.maximum.at(steps, parts.level[cyclic], 2 * times)
-            return steps.sum()
+            return np.bincount(cyclic, 2 * times, size)
         if sweep % _PATIENCE == 0:
             before, certain = certain, (staying > _CERTAIN).sum()
             if certain == before > 0:
                 break
         times += is_likely
-        staying = (moves @ staying).reshape(-1, size).max(0)
+        staying = (moves @ staying).reshape(-1, count).max(0)
     return math.inf

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxdp.core.checks import Checks, Input, as_array, check_count, check_shape, is_traced
 from jaxdp.core.tracing import Traced, trace
@@ -44,6 +44,11 @@ class Periods:
             sizes.extend((mdp.num_states, mdp.num_actions, mdp.dtype, mdp.is_linear))
             return mdp
 
+        if isinstance(models, list):
+            raise ValueError(
+                "mdp is a list; for a model that changes with time, pass a "
+                "function that builds period t's model from arrays indexed by t"
+            )
         if not callable(models):
             return cls(noted(models), None, horizon, *sizes)
         traced = trace(lambda t: noted(models(t)), jax.ShapeDtypeStruct((), np.int32))
@@ -97,6 +102,7 @@ class Periods:
         mdp, checks, policy = self.model(t), Checks(), self._policy(t)
         if policy is not None:
             policy = policy.T if self.is_checked else check_policy(checks, "policy", policy, mdp)
+            policy = lax.optimization_barrier(policy)  # Or XLA checks it again for each use.
         return mdp, policy, jnp.asarray(mdp.valid & checks.valid)
 
     def _policy(self, t: Input) -> Any:

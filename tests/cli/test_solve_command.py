@@ -105,6 +105,7 @@ def test_a_files_ends_are_named_and_gamma_one_states_its_guarantee(command):
     status, out, _ = command(*job)
     assert status == 0
     assert re.search("Ends +'typo' ", out)
+    assert "-4, from state 'a'" in out
     assert re.search("contraction guarantee, which does not apply.* expected length", out)
     result = json.loads(command(*job, "--json")[1])
     assert (result["terminal"], "guarantee" in result) == (["typo"], True)

@@ -72,7 +72,8 @@ def test_a_users_function_one_axis_and_an_unconverged_setting(command):
     ("old", "new", "message"),
     [
         ("solvers", "solver", "unknown key solver"),
-        ("count = 64 }\nslip", "cuont = 64 }\nslip", "unknown key axes.gamma.cuont"),
+        ("count = 64 }\nslip", "cuont = 64 }\nslip", "axes.gamma.cuont (a range takes start"),
+        ("[axes]", "[axes]\ntol = 1e-3", "One value goes above the first table"),
         ("count = 64", "count = 0", "axes.gamma.count"),
         ("stop = 0.999", "stop = 1.5", "gamma must be in [0, 1]"),
         ("stop = 0.5", "stop = 1.5", "slip must be in [0, 1], found 1.5"),

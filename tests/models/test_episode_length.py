@@ -33,6 +33,13 @@ def test_no_policy_can_expect_a_longer_episode():
     assert 1 <= min(ratios) <= max(ratios) < 10
 
 
+def test_the_waits_in_states_that_are_rarely_left_add_up():
+    following = np.array([[[0, 1]], [[1, 2]], [[2, 2]]])
+    chances = np.array([[[1 - 1e-6, 1e-6]], [[1 - 1e-5, 1e-5]], [[1, 0]]])
+    steps = as_finite(jaxdp.sparse_mdp(following, chances, [1.0, 1.0, 0.0])).most_steps
+    assert 1.1e6 <= steps < 3e6
+
+
 def test_there_is_no_bound_if_a_policy_can_go_round_forever():
     following = np.array([[[1], [2]], [[0], [2]], [[2], [2]]])
     mdp = jaxdp.sparse_mdp(

@@ -155,5 +155,7 @@ def test_a_faulty_simulator_is_named(step, start, message):
 def test_keys_and_tracers_cannot_be_searched():
     with pytest.raises(ValueError, match="start holds a PRNG key"):
         jaxdp.explore(raw_key_in_state, start=jax.random.key(0), num_actions=1)
+    with pytest.raises(ValueError, match="num_events is 1"):
+        jaxdp.explore(lambda _, s, a, e: (0.4, s, 0.0), start=0, num_actions=1)
     with pytest.raises(ValueError, match="rebuild"):
         jax.jit(lambda p: jaxdp.explore(bet, p, start=2, num_actions=3, num_events=2))(0.4)

@@ -149,6 +149,10 @@ def test_faults_name_their_period():
         jaxdp.evaluate_policy(build("sparse"), policy, GAMMA, horizon=H, tol=1e-3)
     with pytest.raises(ValueError, match="needs a horizon"):
         jaxdp.solve(model_at, GAMMA)
+    with pytest.raises(ValueError, match="mdp is a list; for a model that changes with time"):
+        jaxdp.backward_induction([build("sparse")] * H, H)
+    with pytest.raises(jax.errors.TracerArrayConversionError, match=r"jnp.asarray\(table\)"):
+        jaxdp.backward_induction(lambda t: model_at(np.arange(H)[t]), H)
 
 
 def test_a_policy_of_actions_has_no_entropy():
