@@ -54,6 +54,13 @@ def _release_compiled_code():
 
 
 @pytest.fixture
+def on_cpu():
+    """For what holds only there: sparse elimination, and the sizes of programs."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture
 def compilations():
     """A list that gains an entry whenever XLA compiles."""
     events = []

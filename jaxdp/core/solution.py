@@ -33,13 +33,17 @@ class Status(enum.IntEnum):
     def remedy(self, dtype: Any) -> str:
         """The message, with only the remedies that could help in this precision."""
         if self is Status.PRECISION_LIMIT and dtype == np.float64:
-            return _BEYOND_FLOAT64
+            return _BEYOND_FLOAT64 + _WITHOUT_HOST * (jax.default_backend() != "cpu")
         return self.message
 
 
 _BEYOND_FLOAT64 = (
     "Rounding in float64 keeps the bound above the tolerance: the values are too large, or the "
     "episodes too long. Use a larger tol, a smaller gamma or smaller rewards."
+)
+_WITHOUT_HOST = (
+    " A large chain that mixes slowly needs a CPU: build and solve it under "
+    'jax.default_device(jax.devices("cpu")[0]).'
 )
 _MESSAGES = {
     Status.CONVERGED: "The value is within error_bound of the exact answer.",

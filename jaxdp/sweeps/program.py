@@ -101,6 +101,7 @@ class Program:
     shape: tuple[int, ...]
     block_size: int
     workers: int
+    joins_on_device: bool
 
     @property
     def num_blocks(self) -> int:
@@ -131,14 +132,22 @@ class Program:
 
     def join(self, blocks: list[list[Any]]) -> Any:
         """The results of all blocks, as the function's pytree with the axes in front."""
-        total = math.prod(self.shape)
+        leaves = []
+        for parts in zip(*blocks, strict=True):
+            # NumPy compiles nothing, but a card may solve faster than it copies to the host.
+            if self.joins_on_device or is_keys(parts[0]):
+                leaves.append(_joined_on_device(parts, self.shape, jnp))
+            else:
+                leaves.append(jax.device_put(_joined(parts, self.shape, np)))
+        return jax.tree.unflatten(jax.tree.structure(self.outputs), leaves)
 
-        def whole(*parts: Any) -> Array:
-            xp = jnp if is_keys(parts[0]) else np
-            flat = xp.concatenate(parts)[:total]
-            return jax.device_put(flat.reshape(self.shape + flat.shape[1:]))
 
-        return jax.tree.unflatten(jax.tree.structure(self.outputs), list(map(whole, *blocks)))
+def _joined(parts: tuple[Any, ...], shape: tuple[int, ...], xp: Any) -> Any:
+    flat = xp.concatenate(parts)[: math.prod(shape)]
+    return flat.reshape(shape + flat.shape[1:])
+
+
+_joined_on_device = jax.jit(_joined, static_argnums=(1, 2))
 
 
 def _cores() -> int:
@@ -216,4 +225,6 @@ def _compile(
         return jitted.lower(captured, list(axes), np.int32(0)).compile()
 
     compiled = _OnDemand(compile_with)
-    return Program(compiled, (), function.outputs, shape, block_size, min(workers, blocks))
+    is_one_card = len(devices) == 1 and devices[0].platform != "cpu"
+    workers = min(workers, blocks)
+    return Program(compiled, (), function.outputs, shape, block_size, workers, is_one_card)

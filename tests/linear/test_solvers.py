@@ -46,6 +46,7 @@ def test_a_random_graph_needs_only_sweeps_or_bicgstab(complement, monkeypatch):
     np.testing.assert_allclose(x, np.linalg.solve(examples.matrix(system), system.rewards), 1e-10)
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_slow_chains_go_to_sparse_elimination_lane_by_lane():
     cases = [examples.ring(1200, x) for x in (1e-9, 0.9, 1e-13)]
     systems = jax.tree.map(lambda *x: jnp.stack(x), *(system for system, _ in cases))

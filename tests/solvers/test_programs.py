@@ -32,6 +32,7 @@ def size(function, *arguments, compiled=stages.ALL):
         (jaxdp.solve, garnet(3000), None, stages.ALL, 13500, 36),
     ],
 )
+@pytest.mark.usefixtures("on_cpu")
 def test_the_main_programs_keep_to_their_budgets(solver, mdp, gamma, compiled, operations, loops):
     """A gamma of None is traced. Compiling takes about a millisecond for each operation."""
     found = size(lambda mdp, traced: solver(mdp, gamma or traced), mdp, 0.9, compiled=compiled)
