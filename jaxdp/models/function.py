@@ -58,6 +58,8 @@ class FunctionMDP(Table):
     def _reduce(self, value: Array, over_events: Callable[[Array, Array, Array], Array]) -> Array:
         def rows(mdp: FunctionMDP, value: Array, numbers: Array) -> Array:
             successors, chances = mdp.lists(numbers)
+            # Fused into the gather, the user's step would not be vectorised.
+            successors = lax.optimization_barrier(successors)
             return over_events(chances, gather(value, successors), value[numbers][:, None, None]).T
 
         return self._over_states(rows, value)

@@ -1,5 +1,6 @@
 """`sweep`, on one device."""
 
+import dataclasses
 import functools
 import gc
 import weakref
@@ -13,6 +14,7 @@ import pytest
 
 import jaxdp
 from jaxdp import reference
+from jaxdp.sweeps.sweep import prepare
 
 AXES = {"y": np.arange(7.0), "x": [1, 2, 3], "z": np.linspace(0, 1, 5)}
 Y, X, Z = np.meshgrid(*AXES.values(), indexing="ij")
@@ -164,3 +166,13 @@ def test_results_become_a_labelled_table():
     table = pandas.DataFrame(jaxdp.sweep_table(jaxdp.sweep(simple, AXES), AXES))
     assert list(table) == ["y", "x", "z", "pair[0]", "pair[1]", "sum"]
     np.testing.assert_allclose(table["sum"], 100 * table.x + 10 * table.y + table.z)
+
+
+def test_blocks_are_joined_alike_on_the_device_and_on_the_host():
+    axes, shape = {"a": np.arange(5.0), "b": np.arange(7.0)}, (5, 7)
+    program = prepare(lambda a, b: jnp.stack([a, b]), axes, shape, 2, None)
+    blocks = [block for _, block in program.run(list(axes.values()), range(program.num_blocks))]
+    expected = np.stack(np.meshgrid(*axes.values(), indexing="ij"), -1)
+    for on_device in (False, True):
+        joined = dataclasses.replace(program, joins_on_device=on_device).join(blocks)
+        np.testing.assert_array_equal(joined, expected)
