@@ -25,6 +25,8 @@ class Machine(NamedTuple):
     is_cpu: bool
     lanes: Any
     """Under `vmap`, the model with True for each array that the lanes do not share. Else None."""
+    own_lanes: bool = False
+    """Whether the algorithm itself holds an array that the lanes do not share."""
 
 
 class Pace(NamedTuple):

@@ -104,24 +104,30 @@ def check_rule(checks: Checks, temperature: Input, dtype: np.dtype) -> Rule:
     return LogSumExp(checks.positive("temperature", temperature, dtype))
 
 
-def check_policy(checks: Checks, name: str, policy: Input, mdp: MDP) -> Input:
-    """A policy as actions `[S]` or probabilities `[A, S]`. Terminal states may hold anything."""
+def check_policy(checks: Checks, name: str, policy: Input, mdp: MDP, spare: Input = None) -> Input:
+    """A policy as actions `[S]` or probabilities `[A, S]`. See `check_choices` for `spare`."""
     if isinstance(policy, Mapping):
         policy = _from_dict(name, policy, choices(mdp)[0], mdp)
     policy = as_array(name, policy)
     size = mdp.num_states, mdp.num_actions
     check_shape(name, policy, {"[S]": size[:1], "[S, A]": size})
-    return check_choices(checks, name, policy, mdp, has_chances=policy.ndim == 2).T
+    return check_choices(checks, name, policy, mdp, policy.ndim == 2, spare).T
 
 
-def check_choices(checks: Checks, name: str, policy: Input, mdp: MDP, has_chances: bool) -> Input:
-    """Actions `[S]` or probabilities `[S, A]`, perhaps with a leading axis of periods."""
+def check_choices(
+    checks: Checks, name: str, policy: Input, mdp: MDP, has_chances: bool, spare: Input = None
+) -> Input:
+    """Actions `[S]` or probabilities `[S, A]`, perhaps with a leading axis of periods.
+
+    Terminal states may hold anything. They take `spare[S]`, or their first available action.
+    """
     terminal, available = choices(mdp)
     num_actions, xp = mdp.num_actions, namespace(policy, terminal, available)
     each = (None,) * (policy.ndim - 1 - has_chances)
-    # Traced checks may run in every period of a loop, where XLA's argmax and gather would show.
-    spare = (np.argmax(available, axis=0) if xp is np else first(available))[each]
-    terminal, by_action, available = terminal[each], available, available.T[each]
+    if spare is None:  # Traced checks may run in every period, where XLA's argmax would show.
+        spare = np.argmax(available, axis=0) if xp is np else first(available)
+    spare, terminal = spare[each], terminal[each]
+    by_action, available = available, available.T[each]
 
     def place(*at: int) -> str:
         return f"at state {at[-1]}" + (f" in period {at[0]}" if each else "")
@@ -156,7 +162,6 @@ def check_choices(checks: Checks, name: str, policy: Input, mdp: MDP, has_chance
         abs(mass - 1) <= sum_tolerance(num_actions),
         lambda *at: f"{name} {place(*at)} sums to {mass[at]:.7g}, not 1",
     )
-    chance = xp.where(available, chance, 0)
     return chance / chance.sum(-1, keepdims=True)
 
 

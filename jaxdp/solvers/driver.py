@@ -12,9 +12,9 @@ from jax import Array
 from jaxdp.algorithms.base import Algorithm, Machine, Start
 from jaxdp.certificate.statewise import SHORT_HORIZON, Errors
 from jaxdp.core import stages
-from jaxdp.core.checks import Checks, Input, check_count, check_memory, is_traced, on_device
+from jaxdp.core.checks import Checks, Input, check_count, check_memory, is_traced
 from jaxdp.core.discount import Discount
-from jaxdp.core.solution import History, Solution, unused
+from jaxdp.core.solution import History, Solution
 from jaxdp.core.stages import Stages
 from jaxdp.episodes.analysis import is_near_one
 from jaxdp.models.base import MDP
@@ -71,7 +71,9 @@ class Plan:
     def __call__(self, todo: Stages, algorithm: Any, problem: Problem, start: Start) -> Solution:
         """The stages of one call, in order."""
         lanes = todo.varies and todo.varies[1].mdp
-        algorithm = running.suited(algorithm, problem, Machine(todo.platform == "cpu", lanes))
+        own_lanes = any(jax.tree.leaves(todo.varies and todo.varies[0]))
+        machine = Machine(todo.platform == "cpu", lanes, own_lanes)
+        algorithm = running.suited(algorithm, problem, machine)
         near_one = self.may_be_near_one and (problem.near_one is None or problem.near_one)
         if transforms := todo.include(_EPISODES, near_one):
             problem, start = self._transformed(todo, algorithm, problem, start)
@@ -177,8 +179,6 @@ def run(
     problem = Problem(mdp.for_solvers(), policy, discount, rule, *limits, *facts)
     solver = _differentiable if is_traced(problem, start) else _solve
     solution = solver(plan, algorithm, problem, start)
-    if policy is not None:
-        solution = _showing(solution, on_device(policy.T))
     return arguments.report(solution, mdp, limited=problem.max_iterations is not None)
 
 
@@ -221,13 +221,3 @@ def _derivative(plan: Plan, primals: Any, tangents: Any) -> tuple[Solution, Solu
     solution = _differentiable(plan, *primals)
     moved = implicit.tangents(solution, primals[1], tangents[1], tangents[2], plan.may_be_near_one)
     return solution, moved
-
-
-def _showing(solution: Solution, policy: Array) -> Solution:
-    """A chain's solution, with the evaluated policy in place of the chain's only action."""
-    history = solution.history
-    if history is not None:
-        filled = ~jnp.isnan(history.residual).reshape((-1,) + (1,) * policy.ndim)
-        rows = jnp.where(filled, policy[None], unused(policy)[None])
-        history = dataclasses.replace(history, policy=rows)
-    return dataclasses.replace(solution, policy=policy, history=history)

@@ -1,13 +1,19 @@
 """Policy evaluation."""
 
+import dataclasses
 from typing import Literal, Unpack
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
 
 from jaxdp.algorithms.base import Algorithm
 from jaxdp.algorithms.policy_iteration import PolicyIteration
 from jaxdp.algorithms.value_iteration import GaussSeidel, Jacobi
-from jaxdp.core.checks import Input
-from jaxdp.core.solution import Solution
-from jaxdp.solvers import backward_induction, driver
+from jaxdp.core.checks import Checks, Input, on_device
+from jaxdp.core.discount import Discount
+from jaxdp.core.solution import Solution, unused
+from jaxdp.solvers import backward_induction, driver, many_rewards
 from jaxdp.solvers.arguments import check_model, check_policy
 from jaxdp.solvers.periods import Models
 
@@ -72,5 +78,23 @@ def evaluate_policy(
         raise ValueError(f"method must be one of {known}, found {method!r}")
     checks = check_model(mdp)
     assert not callable(mdp)
-    policy = check_policy(checks, "policy", policy, mdp)
-    return driver.run(_METHODS[method](), mdp, gamma, checks, policy=policy, **options)
+    algorithm = _METHODS[method]()
+    given = taken = check_policy(checks, "policy", policy, mdp)
+    is_plain = method == "linear" and options.keys() <= {"tol", "max_gamma"}
+    if is_plain and many_rewards.may_share(mdp):
+        mdp = many_rewards.opened(mdp)
+        taken = check_policy(Checks(), "policy", policy, mdp, np.zeros(mdp.num_states, np.int32))
+        discount = Discount.of(checks, gamma, mdp.dtype)
+        algorithm = many_rewards.algorithm(mdp, taken, discount.gamma)
+    solution = driver.run(algorithm, mdp, gamma, checks, policy=taken, **options)
+    return _showing(solution, on_device(given.T))
+
+
+def _showing(solution: Solution, policy: Array) -> Solution:
+    """A chain's solution, with the evaluated policy in place of the chain's only action."""
+    history = solution.history
+    if history is not None:
+        filled = ~jnp.isnan(history.residual).reshape((-1,) + (1,) * policy.ndim)
+        rows = jnp.where(filled, policy[None], unused(policy)[None])
+        history = dataclasses.replace(history, policy=rows)
+    return dataclasses.replace(solution, policy=policy, history=history)

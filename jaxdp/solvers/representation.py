@@ -12,17 +12,13 @@ from jaxdp.core.checks import Input, as_array, check_memory, check_shape, is_tra
 from jaxdp.core.discount import Discount
 from jaxdp.core.lanes import any_lane
 from jaxdp.core.reductions import norm, roundoff
-from jaxdp.linear import System
+from jaxdp.linear import System, factored
 from jaxdp.models.base import MDP
 from jaxdp.models.chain import follow
-from jaxdp.models.dense import DenseMDP
 from jaxdp.models.robust import refuse
 from jaxdp.solvers import implicit
 from jaxdp.solvers.arguments import check_model, check_policy, warn
 
-_SWEEPS_A_SOLVE, _DENSE_SPEED = 1000, 50
-"""An iterative solve takes about this many sweeps, and LAPACK does this many multiply-adds in the
-time that a sweep does one."""
 _FACTORING_ROUNDINGS = 16
 """The factors of `I - gamma P` lose about this many roundings for each step of an episode."""
 _MATRICES = 3
@@ -61,8 +57,7 @@ def successor_representation(
             lambda s, f: f"features must be finite, found {features[s, f]} at [{s}, {f}]",
         )
         width = features.shape[1]
-    work = mdp.work // (mdp.num_actions if policy.ndim == 1 else 1)
-    factors = size**3 < _DENSE_SPEED * _SWEEPS_A_SOLVE * work * width
+    factors = factored.pays(mdp, policy, width)
     numbers = _MATRICES * size * (width + factors * size)
     check_memory(f"a representation of {size:,} states by {width:,}", numbers * mdp.dtype.itemsize)
 
@@ -83,28 +78,14 @@ def successor_representation(
     return found
 
 
-def _matrix(mdp: MDP, policy: Array) -> Array:
-    """The policy's transitions, `[S, S]`."""
-    states = jnp.arange(mdp.num_states, dtype=jnp.int32)
-    if isinstance(mdp, DenseMDP):
-        if policy.ndim == 1:
-            return mdp.transitions[states, policy]
-        return (policy.T[..., None] * mdp.transitions).sum(1)
-    successors, chances = jax.vmap(follow(mdp, policy).successors_of)(states)
-    return (
-        jnp.zeros((len(states),) * 2, mdp.dtype).at[states[:, None, None], successors].add(chances)
-    )
-
-
 @jax.jit
 def _factored(
     mdp: MDP, policy: Array, discount: Discount, features: Array | None, valid: Array
 ) -> tuple[Array, Array]:
     """The answer by one LU factoring, and whether episodes are too long for that to be accurate."""
-    identity, valid = jnp.eye(mdp.num_states, dtype=mdp.dtype), valid & mdp.valid
-    matrix = identity - discount.gamma * _matrix(mdp, policy)
-    sides = identity if features is None else features
-    found = jnp.linalg.solve(matrix, jnp.pad(sides, ((0, 0), (0, 1)), constant_values=1))
+    sides = jnp.eye(mdp.num_states, dtype=mdp.dtype) if features is None else features
+    sides, valid = jnp.pad(sides, ((0, 0), (0, 1)), constant_values=1), valid & mdp.valid
+    found = factored.solve(mdp, policy, discount.gamma, sides)
     error = _FACTORING_ROUNDINGS * roundoff(found) * norm(lax.stop_gradient(found[:, -1]))
     return jnp.where(valid, found[:, :-1], jnp.nan), valid & (error > ACCURACY[mdp.dtype.name])
 

@@ -72,18 +72,21 @@ def suited(algorithm: Algorithm, problem: Problem, machine: Machine) -> Algorith
     if type(algorithm).suited is Algorithm.suited:
         return algorithm
     leaves, structure = jax.tree.flatten((algorithm, problem))
-    lanes = jax.tree.flatten(machine.lanes)
+    facts, kind = jax.tree.flatten(machine)
     shapes = tuple((np.shape(x), jnp.result_type(x)) for x in leaves)
-    return _suited(structure, shapes, machine.is_cpu, lanes[1], tuple(lanes[0])) or algorithm
+    return _suited(structure, shapes, kind, tuple(facts)) or algorithm
 
 
 @functools.lru_cache(maxsize=256)
-def _suited(structure: Any, shapes: Any, is_cpu: bool, model: Any, varies: Any) -> Algorithm | None:
-    def choose(algorithm: Algorithm, problem: Problem) -> Algorithm | None:
-        chosen = algorithm.suited(problem.bellman(), Machine(is_cpu, model.unflatten(varies)))
-        return None if chosen is algorithm else chosen
+def _suited(structure: Any, shapes: Any, kind: Any, facts: Any) -> Algorithm | None:
+    choice = []
 
-    return jax.eval_shape(choose, *structure.unflatten(jax.ShapeDtypeStruct(*x) for x in shapes))
+    def choose(algorithm: Algorithm, problem: Problem) -> None:
+        chosen = algorithm.suited(problem.bellman(), kind.unflatten(facts))
+        choice.append(None if chosen is algorithm else chosen)
+
+    jax.eval_shape(choose, *structure.unflatten(jax.ShapeDtypeStruct(*x) for x in shapes))
+    return choice[0]
 
 
 @functools.partial(jax.jit, static_argnames=("rows", "platform"))

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import jaxdp
-from jaxdp import ConvergenceWarning, reference
-from tests.examples import KINDS, A, Knobs, S, arrays, build, some_policy
+from jaxdp import ConvergenceWarning, Status, reference
+from tests.examples import KINDS, TERMINAL, A, Knobs, S, arrays, build, some_policy
 
 GAMMA = 0.9
 OTHER = np.random.default_rng(0).normal(size=(S, A))
@@ -49,6 +49,66 @@ def test_new_rewards_copy_no_transitions_and_name_their_faults():
 def inverse(kind, policy, gamma, mix=0.2):
     moves = np.einsum("sa,sat->st", policy, arrays(kind, Knobs(mix))[0])
     return np.linalg.inv(np.eye(S) - gamma * moves)
+
+
+LANES = np.random.default_rng(1).normal(size=(5, S))
+
+
+def in_lanes(mdp, policy, gamma, rewards=LANES):
+    return jax.vmap(lambda r: jaxdp.evaluate_policy(jaxdp.with_rewards(mdp, r), policy, gamma))(
+        rewards
+    )
+
+
+@pytest.mark.one_in(5)
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("gamma", [GAMMA, 1.0])
+@pytest.mark.parametrize("is_random", [False, True])
+def test_lanes_of_rewards_have_their_own_values(kind, gamma, is_random):
+    mdp, policy = build(kind), some_policy(kind)
+    if not is_random:
+        policy = np.eye(A)[jaxdp.solve(mdp, 1.0).policy]
+    found = in_lanes(mdp, policy if is_random else policy.argmax(1), gamma)
+    expected = (LANES * ~np.asarray(mdp.terminal)) @ inverse(kind, policy, gamma).T
+    assert found.converged.all()
+    np.testing.assert_allclose(found.value, expected, atol=1e-10)
+
+
+def test_lanes_of_rewards_share_one_factoring_and_keep_their_faults():
+    # The last state is terminal, and its first action is ruled out.
+    moves = np.eye(3)[[[1, 2], [0, 2], [2, 2]]]
+    mask, ends = [[True, True], [True, True], [False, True]], [False, False, True]
+    mdp = jaxdp.dense_mdp(moves, np.zeros((3, 2)), terminal=ends, action_mask=mask)
+    rewards = np.array([[np.nan, 0, 0], [1, 2, 9], [0, 4, 9]])
+    program = jax.jit(lambda mdp: in_lanes(mdp, [0, 1, 0], 0.5, rewards))
+    found = program(mdp)
+    assert found.status.tolist() == [Status.INVALID_INPUT, Status.CONVERGED, Status.CONVERGED]
+    np.testing.assert_allclose(found.value[1:], [[2, 2, 0], [2, 4, 0]])
+    assert found.policy[1].tolist() == [0, 1, 1]
+    assert found.sweeps[1:].tolist() == [1, 1]
+
+
+@pytest.mark.exhaustive
+def test_lanes_of_rewards_keep_their_digits_where_factors_lose_them():
+    swap, gamma = jaxdp.dense_mdp(np.float32([[[0, 1]], [[1, 0]]]), [0, 0]), 1 - 1e-6
+    found = in_lanes(swap, [0, 0], gamma, np.eye(2, dtype=np.float32))
+    assert found.converged.all()
+    np.testing.assert_allclose(found.value[0], np.array([1, gamma]) / (1 - gamma**2), rtol=1e-3)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("order", [((None, 0), (0, None)), ((0, None), (None, 0))])
+def test_lanes_of_rewards_nest_with_other_lanes_and_have_gradients(order):
+    mdp, policy, gammas = build("sparse"), some_policy("sparse"), np.array([0.5, GAMMA])
+
+    def start_value(rewards, gamma):
+        return jaxdp.evaluate_policy(jaxdp.with_rewards(mdp, rewards), policy, gamma).value[0]
+
+    both = jax.vmap(jax.vmap(jax.value_and_grad(start_value), order[0]), order[1])(LANES, gammas)
+    values, slopes = (x if order[1][0] == 0 else x.swapaxes(0, 1) for x in both)
+    visits = np.stack([inverse("sparse", policy, g)[0] for g in gammas]) * ~TERMINAL
+    np.testing.assert_allclose(values, LANES @ visits.T, atol=1e-10)
+    np.testing.assert_allclose(slopes, np.broadcast_to(visits, slopes.shape), atol=1e-10)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -1,0 +1,40 @@
+"""One system with many right-hand sides, by one LU factoring.
+
+It is fast, but loses digits as episodes grow longer, so the caller must check its answer.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdp.models.base import MDP
+from jaxdp.models.chain import follow
+from jaxdp.models.dense import DenseMDP
+
+_SWEEPS_A_SOLVE, _DENSE_SPEED = 1000, 50
+"""An iterative solve takes about this many sweeps, and LAPACK does this many multiply-adds in the
+time that a sweep does one."""
+
+
+def pays(mdp: MDP, policy: Array, sides: int) -> bool:
+    """Whether factoring beats an iterative solve for each of this many right-hand sides."""
+    work = mdp.work // (mdp.num_actions if policy.ndim == 1 else 1)
+    return mdp.num_states**3 < _DENSE_SPEED * _SWEEPS_A_SOLVE * work * sides
+
+
+def solve(mdp: MDP, policy: Array, gamma: Array, sides: Array) -> Array:
+    """`(I - gamma P)^-1 sides`, `[S, F]`, with P the policy's transitions."""
+    identity = jnp.eye(mdp.num_states, dtype=mdp.dtype)
+    return jnp.linalg.solve(identity - gamma * _matrix(mdp, policy), sides)
+
+
+def _matrix(mdp: MDP, policy: Array) -> Array:
+    states = jnp.arange(mdp.num_states, dtype=jnp.int32)
+    if isinstance(mdp, DenseMDP):
+        if policy.ndim == 1:
+            return mdp.transitions[states, policy]
+        return (policy.T[..., None] * mdp.transitions).sum(1)
+    successors, chances = jax.vmap(follow(mdp, policy).successors_of)(states)
+    return (
+        jnp.zeros((len(states),) * 2, mdp.dtype).at[states[:, None, None], successors].add(chances)
+    )
