@@ -215,9 +215,8 @@ def _forward(
     def advance(chances: Array, t: Array) -> tuple[Array, tuple[Array, Array]]:
         mdp, policy, valid = periods.at(t)
         chances = jnp.where(is_valid & valid, jnp.where(mdp.terminal, 0, chances), jnp.nan)
-        chain = follow(mdp, policy)
-        push = linear.transposed(lambda x: chain.expect(x)[0], chances)
-        return gamma * push(chances), (chances[:, None] * _weights(policy, mdp).T, valid)
+        onward = gamma * linear.arriving(follow(mdp, policy), chances)
+        return onward, (chances[:, None] * _weights(policy, mdp).T, valid)
 
     start = periods.model(0).start if start is None else start
     return lax.scan(jax.checkpoint(advance, prevent_cse=False), start, periods.times)[1]

@@ -9,7 +9,6 @@ from jax import Array, lax
 
 from jaxdp.core.discount import Discount
 from jaxdp.models.base import MDP
-from jaxdp.models.sparse import gather
 from jaxdp.models.stopping import Stopped
 
 Operator = Callable[[Array], Array]
@@ -75,17 +74,10 @@ class System(NamedTuple):
             return self.apply
         if not self.chain.is_listed or (entries := self.chain.entries()) is None:
             return transposed(self.apply, self.rewards)
-        # One scatter is twice as fast as the transpose of a gather for each place in the lists.
         state, successor, chance = entries
-        flow, diagonal = (
-            jnp.where(state == successor, 0, -self.discount.gamma * chance),
-            self.diagonal(),
-        )
-        return lambda x: (
-            (diagonal * x)
-            .at[successor]
-            .add(flow * gather(x, state), mode="promise_in_bounds", wrap_negative_indices=False)
-        )
+        flow = jnp.where(state == successor, 0, -self.discount.gamma * chance)
+        leaving, diagonal = entries._replace(probability=flow), self.diagonal()
+        return lambda x: leaving.arriving(x, diagonal * x)
 
     def moves(self, *, at_once: bool) -> Array:
         """`gamma P` as a matrix. Columns are computed all at once, or one by one to save memory."""
@@ -96,3 +88,10 @@ class System(NamedTuple):
 def transposed(operator: Operator, like: Array) -> Operator:
     """The transpose of a linear map on vectors like this one."""
     return lambda y: jax.vjp(operator, jnp.zeros_like(like))[1](y)[0]
+
+
+def arriving(chain: MDP, mass: Array) -> Array:
+    """`mass @ P`: where one step of the chain takes a distribution."""
+    if not chain.is_listed or (entries := chain.entries()) is None:
+        return transposed(lambda x: chain.expect(x)[0], mass)(mass)
+    return entries.arriving(mass, jnp.zeros_like(mass))
