@@ -149,15 +149,22 @@ class RobustMDP(Table):
             return self._q(gather(padded, successors), gamma)
         whole = dataclasses.replace(self, successors=successors)
 
-        def add_block(i: Array, q: Array) -> Array:
+        def add_block(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             def cut(x: Array) -> Array:  # The last block is moved back to fit.
                 return lax.dynamic_slice_in_dim(x, i * size, size, -1) if x.ndim > 1 else x
 
-            block = jax.tree.map(cut, whole)
-            there = lax.map(lambda states: gather(padded, states), block.successors)
-            return lax.dynamic_update_slice_in_dim(q, block._q(there, gamma), i * size, 1)
+            def look_up(k: Array, there: Array) -> Array:
+                return lax.dynamic_update_index_in_dim(
+                    there, gather(padded, cut(successors[k])), k, 0
+                )
 
-        return lax.fori_loop(0, -(-self.num_states // size), add_block, self.rewards)
+            # A loop stops XLA from repeating the gathers. All blocks share its buffer.
+            there = lax.fori_loop(0, len(successors), look_up, carry[1])
+            q = jax.tree.map(cut, whole)._q(there, gamma)
+            return lax.dynamic_update_slice_in_dim(carry[0], q, i * size, 1), there
+
+        start = self.rewards, jnp.zeros((*successors.shape[:-1], size), value.dtype)
+        return lax.fori_loop(0, -(-self.num_states // size), add_block, start)[0]
 
     def at(self, value: Array, gamma: Array) -> MDP:
         (successors, keys), rewards = self._there(value), self.rewards
