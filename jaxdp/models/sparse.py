@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from jaxdp.core.checks import is_traced, on_device
-from jaxdp.core.reductions import pick, top, total
+from jaxdp.core.reductions import UNROLL, pick, top, total
 from jaxdp.core.sweeping import wide_sweeps
 from jaxdp.models.base import MDP, STATIC, Table, model
 from jaxdp.models.entries import Entries
@@ -21,7 +21,8 @@ from jaxdp.models.outcomes import Outcomes, outcomes
 from jaxdp.models.sharded import AXIS, LISTS, in_parts, placed
 
 SMALL_TABLE = 2**14
-"""With at most this many state-action pairs, compiling matters more than memory traffic."""
+"""With at most this many state-action pairs, compiling matters more than memory traffic. Rows that
+are too long to unroll make one pass over the table slow, so then the limit is on its entries."""
 _MOST_UNROLLED = 32
 """Entries of one state that a kernel reads side by side. More would overrun a core's prefetcher."""
 _CACHED = 2**21
@@ -49,7 +50,7 @@ def _mean(
         return probabilities[k] * term(there, jnp.broadcast_to(own, there.shape))
 
     length, actions, _ = successors.shape
-    if successors[0].size <= SMALL_TABLE:
+    if (successors[0] if length <= UNROLL else successors).size <= SMALL_TABLE:
         return total(terms(slice(None)))
     if actions == 1 and length <= 4:
         return functools.reduce(jnp.add, map(terms, range(length)))
