@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -164,12 +165,14 @@ class Bellman:
         """`[A, S]`, the share of a state's value that one step loses to discounting or ending."""
         return self.discount.leak(self.mdp.ending)
 
+    @jax.jit
     def advantages(self, value: Array) -> Array:
         """`q(value) - value`, `[A, S]`."""
         here = self.at(value)
         drift = self.discount.gamma * here.mdp.drift(value)
         return here.mdp.rewards + drift - here.leak * value[None]
 
+    @jax.jit
     def rounding(self, value: Array) -> Array:
         """A bound on the error in each of `advantages(value)`, `[A, S]`."""
         here = self.at(value)

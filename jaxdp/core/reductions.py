@@ -1,7 +1,8 @@
 """Reductions over actions and states, written the way XLA runs them fastest.
 
 Inside the package a table over state-action pairs is `[A, S]`: each action's row is contiguous, so
-a reduction over a few actions unrolls into vector operations over states.
+a reduction over a few actions unrolls into vector operations over states. A solver calls these
+hundreds of times, so they are jitted, which traces each once. XLA inlines them all the same.
 """
 
 import functools
@@ -20,6 +21,7 @@ _MANY_ACTIONS = 64
 """A minimum over places runs twice as fast as `argmax`, but is more kernels to compile."""
 
 
+@jax.jit
 def top(table: Array) -> Array:
     """The largest entry of each column: `[A, S] -> [S]`. For booleans, whether any holds."""
     return functools.reduce(jnp.maximum, table) if len(table) <= UNROLL else table.max(axis=0)
@@ -30,11 +32,13 @@ def larger(a: Array, b: Array) -> Array:
     return jnp.where(a > b, a, b)
 
 
+@jax.jit
 def total(table: Array) -> Array:
     """The sum over the leading axis."""
     return functools.reduce(jnp.add, table) if len(table) <= UNROLL else table.sum(axis=0)
 
 
+@jax.jit
 def first(flags: Array) -> Array:
     """The first action whose flag holds, or 0 if none does: `[A, S] -> [S]`."""
     if len(flags) > _MANY_ACTIONS and flags.size > _ONE_KERNEL:
@@ -58,6 +62,7 @@ def first_best(table: Array, margin: Array | float = 0.0) -> Array:
     return first(near_best(table, margin))
 
 
+@jax.jit
 def pick(table: Array, action: Array) -> Array:
     """Each state's entry for its own action: `[A, S], [S] -> [S]`."""
     if len(table) > UNROLL:
@@ -73,6 +78,7 @@ def one_hot(action: Array, num_actions: int) -> Array:
     return jnp.arange(num_actions, dtype=action.dtype)[:, None] == action[None]
 
 
+@functools.partial(jax.jit, static_argnames="checked")
 def peaks(*arrays: Array, checked: int | None = None) -> tuple[Array, ...]:
     """The largest entry of each of these arrays of one shape, in one pass.
 
@@ -92,16 +98,19 @@ def _each_larger(xs: tuple[Array, ...], ys: tuple[Array, ...]) -> tuple[Array, .
     return tuple(lax.select(x > y, x, y) for x, y in zip(xs, ys, strict=True))
 
 
+@jax.jit
 def peak(array: Array) -> Array:
     """The largest entry. NaN counts as `inf`."""
     return jnp.maximum(*peaks(array, array)) if array.size <= _ONE_KERNEL else peaks(array)[0]
 
 
+@jax.jit
 def anywhere(flags: Array) -> Array:
     """Whether any flag holds."""
     return peak(flags.astype(jnp.float32)) > 0 if flags.size <= _ONE_KERNEL else flags.any()
 
 
+@jax.jit
 def stacked(*parts: Array) -> Array:
     """`jnp.stack`, written as a choice, which XLA fuses with what comes before and after it."""
     places = np.arange(len(parts)).reshape(-1, *(1,) * parts[0].ndim)
@@ -111,6 +120,7 @@ def stacked(*parts: Array) -> Array:
     return chosen
 
 
+@jax.jit
 def norm(array: Array) -> Array:
     """The sup norm."""
     return peak(jnp.abs(array))

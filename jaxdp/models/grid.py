@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -55,9 +56,11 @@ class GridMDP(MDP):
     def is_listed(self) -> bool:
         return True  # Its entries follow from a cell's number, at the cost of a sweep.
 
+    @jax.jit
     def _landings(self, value: Array) -> list[Array]:
         return stencil.landings(value, self.can_move, self.cols)
 
+    @jax.jit
     def _slipped(self, landings: Sequence[Array]) -> Array:
         """The mean over where each action really goes: as meant, or to either side."""
         up, down, left, right = landings
