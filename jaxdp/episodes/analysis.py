@@ -35,11 +35,13 @@ class Episodes(NamedTuple):
     cancelling: Array
     has_end: Array
 
-    def transform(self, mdp: MDP, differs: Array | None) -> Stoppable:
+    def transform(self, mdp: MDP, near_one: Array | None) -> Stoppable:
         """The model to solve."""
         rewards = jnp.concatenate([mdp.rewards, jnp.zeros_like(mdp.start)[None]])
         rewards = jnp.where(self.allowed, rewards, -jnp.inf)
-        return Stoppable(mdp, rewards, mdp.terminal | (self.infinite != 0), differs)
+        is_changed = anywhere(self.allowed[-1] | top(self.allowed[:-1] != mdp.available))
+        differs = (is_changed | self.has_even_cycle) & (near_one is None or near_one)
+        return Stoppable(mdp, rewards, mdp.terminal | (self.infinite != 0), near_one, differs)
 
     def restore(self, value: Array, policy: Array) -> tuple[Array, Array]:
         """A value and a policy of the original model. They may have a leading axis."""

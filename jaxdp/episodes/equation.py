@@ -24,7 +24,7 @@ class EpisodicBellman(Bellman):
         cls, mdp: MDP, rewards: Array, discount: Discount, active: Array
     ) -> "EpisodicBellman":
         """The equation of a model's transitions with other rewards, `[A + 1, S]`."""
-        return cls(Stoppable(mdp, rewards, mdp.terminal, None), discount, Maximum(), active)
+        return cls(Stoppable(mdp, rewards, mdp.terminal), discount, Maximum(), active)
 
     def never_ends(self, policy: Array) -> Array:
         """`[S]`, the states from which the policy has no way to an end."""

@@ -69,6 +69,7 @@ def attract(mdp: MDP, weights: Array, goal: Array, targets: Array | bool, active
 
     def grow(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         table = chances((mdp, weights, goal), state[0])
+        table = jax.lax.optimization_barrier(table)  # Or XLA computes it again for each use.
         least = peak(top(table)) / _LIKELY
         found, tables = take(table, least, *state[:2]), (mdp, weights, goal, least)
         found = pass_in_order(take_in_order, tables, *found, least > 0, mdp.num_states)[:2]

@@ -49,8 +49,11 @@ class Stoppable(View):
     rewards: Array
     """`[A + 1, S]`."""
     terminal: Array
-    differs: Array | None
-    """False in a lane in which the inner model's own kernels would do. None if there is none."""
+    near_one: Array | None = None
+    """False in a lane whose gamma is not near 1. None if there is no such lane."""
+    differs: Array | None = None
+    """False in a lane in which nothing is changed and no cycle is free. There the inner model's own
+    sweeps do, which are several times as fast."""
 
     @property
     def ending(self) -> Array:
@@ -77,9 +80,6 @@ class Stoppable(View):
     def largest(self, value: Array) -> Array:
         return _with_stop(self.mdp.largest(value), -jnp.inf)
 
-    def _either(self, own: Callable[[], Array], inner: Callable[[], Array]) -> Array:
-        return own() if self.differs is None else lax.cond(any_lane(self.differs), own, inner)
-
     def _q(self, value: Array, gamma: Array) -> Array:
         return self.rewards + gamma * _mean(self, value)
 
@@ -87,13 +87,17 @@ class Stoppable(View):
         return lax.fori_loop(0, count, lambda _, v: top(self._q(v, gamma)), value)
 
     def q(self, value: Array, gamma: Array) -> Array:
-        return self._either(
-            lambda: self._q(value, gamma), lambda: _with_stop(self.mdp.q(value, gamma), -jnp.inf)
+        return _either(
+            self.near_one,
+            lambda: self._q(value, gamma),
+            lambda: _with_stop(self.mdp.q(value, gamma), -jnp.inf),
         )
 
     def backups(self, value: Array, gamma: Array, count: Array | int) -> Array:
         inputs = value, gamma, count
-        return self._either(lambda: self._backups(*inputs), lambda: self.mdp.backups(*inputs))
+        return _either(
+            self.differs, lambda: self._backups(*inputs), lambda: self.mdp.backups(*inputs)
+        )
 
     @property
     def relaxes_in_place(self) -> bool:  # type: ignore[override]
@@ -101,12 +105,18 @@ class Stoppable(View):
 
     def relax(self, value: Array, gamma: Array, count: Array | int) -> Array:
         inputs = value, gamma, count
-        return self._either(lambda: self._backups(*inputs), lambda: self.mdp.relax(*inputs))
+        return _either(
+            self.differs, lambda: self._backups(*inputs), lambda: self.mdp.relax(*inputs)
+        )
 
     def restrict(self, action: Array) -> MDP:
         stops = action == self.mdp.num_actions
         chain = follow(self.mdp, jnp.where(stops, 0, action))
         return Stopped(chain, stops, pick(self.rewards, action)[None])
+
+
+def _either(flag: Array | None, own: Callable[[], Array], inner: Callable[[], Array]) -> Array:
+    return own() if flag is None else lax.cond(any_lane(flag), own, inner)
 
 
 def _with_stop(table: Array, stopping: float) -> Array:

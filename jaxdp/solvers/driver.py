@@ -93,7 +93,8 @@ class Plan:
             progress = then(SETTLE, finishing.settle)
         if transforms:
             choose = functools.partial(undiscounted.choose, problem, progress)
-            progress = todo.when(_EPISODES, near_one, choose, progress)
+            is_read = todo.wanted.policy or progress.needs(ENCLOSE | TIGHTEN)
+            progress = todo.when(_EPISODES, near_one & is_read, choose, progress)
             progress = then(RACE, undiscounted.race)
         solution = self._certified(todo, problem, progress)
         return undiscounted.restore(problem, solution) if transforms else solution
