@@ -93,6 +93,7 @@ def best_actions(bellman: EpisodicBellman, value: Array, margin: Array | float) 
     tied = ties.tied(advantages, rounding, jnp.maximum(margin, share * abs(value)))
     # A tiny value may be right only beside the larger ones, and then so are its ties.
     nearly = ties.tied(advantages, rounding, 2 * (noise + unit) * (abs(value) + floor))
+    nearly &= bellman.mdp.available  # Far from the answer, that margin can be infinite.
     return jnp.where(tied, 1, jnp.where(nearly, _LAST_RESORT, 0)).astype(value.dtype)
 
 

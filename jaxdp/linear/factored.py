@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdp.core.reductions import roundoff
 from jaxdp.models.base import MDP
 from jaxdp.models.chain import follow
 from jaxdp.models.dense import DenseMDP
@@ -14,12 +15,19 @@ from jaxdp.models.dense import DenseMDP
 _SWEEPS_A_SOLVE, _DENSE_SPEED = 1000, 50
 """An iterative solve takes about this many sweeps, and LAPACK does this many multiply-adds in the
 time that a sweep does one."""
+_ROUNDINGS = 64
+"""The factors lose up to about 16 roundings for each step of an episode. This leaves a margin."""
 
 
 def pays(mdp: MDP, policy: Array, sides: int) -> bool:
     """Whether factoring beats an iterative solve for each of this many right-hand sides."""
     work = mdp.work // (mdp.num_actions if policy.ndim == 1 else 1)
     return mdp.num_states**3 < _DENSE_SPEED * _SWEEPS_A_SOLVE * work * sides
+
+
+def error(steps: Array) -> Array:
+    """The share of an answer that may be wrong, if episodes take this many discounted steps."""
+    return _ROUNDINGS * roundoff(steps) * steps
 
 
 def solve(mdp: MDP, policy: Array, gamma: Array, sides: Array) -> Array:

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxdp.algorithms.base import Algorithm, Machine, Pace, Step
 from jaxdp.algorithms.policy_iteration import PolicyIteration
 from jaxdp.bellman.equation import Bellman, finite_guess
+from jaxdp.certificate.stop import ACCURACY
 from jaxdp.core.checks import is_traced
 from jaxdp.linear import factored
 from jaxdp.models.base import MDP, model
@@ -33,7 +34,9 @@ class Factored(Algorithm):
         return self if machine.own_lanes else PolicyIteration()
 
     def guess(self, bellman: Bellman) -> Array:
-        return finite_guess(self.value, bellman.mdp)
+        # A poor answer could pass for one that is at its rounding floor, and end the run.
+        is_good = factored.error(bellman.horizon) <= ACCURACY[self.value.dtype.name]
+        return finite_guess(jnp.where(is_good, self.value, 0), bellman.mdp)
 
     def step(self, bellman: Bellman, value: Array, memory: None, pace: Pace) -> Step:
         return Step(value, bellman.backup(value) - value, 1, is_last=True)

@@ -11,7 +11,7 @@ from jaxdp.certificate.stop import ACCURACY
 from jaxdp.core.checks import Input, as_array, check_memory, check_shape, is_traced
 from jaxdp.core.discount import Discount
 from jaxdp.core.lanes import any_lane
-from jaxdp.core.reductions import norm, roundoff
+from jaxdp.core.reductions import norm
 from jaxdp.linear import System, factored
 from jaxdp.models.base import MDP
 from jaxdp.models.chain import follow
@@ -19,8 +19,6 @@ from jaxdp.models.robust import refuse
 from jaxdp.solvers import implicit
 from jaxdp.solvers.arguments import check_model, check_policy, warn
 
-_FACTORING_ROUNDINGS = 16
-"""The factors of `I - gamma P` lose about this many roundings for each step of an episode."""
 _MATRICES = 3
 
 
@@ -86,7 +84,7 @@ def _factored(
     sides = jnp.eye(mdp.num_states, dtype=mdp.dtype) if features is None else features
     sides, valid = jnp.pad(sides, ((0, 0), (0, 1)), constant_values=1), valid & mdp.valid
     found = factored.solve(mdp, policy, discount.gamma, sides)
-    error = _FACTORING_ROUNDINGS * roundoff(found) * norm(lax.stop_gradient(found[:, -1]))
+    error = factored.error(norm(lax.stop_gradient(found[:, -1])))
     return jnp.where(valid, found[:, :-1], jnp.nan), valid & (error > ACCURACY[mdp.dtype.name])
 
 

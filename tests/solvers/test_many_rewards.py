@@ -89,11 +89,15 @@ def test_lanes_of_rewards_share_one_factoring_and_keep_their_faults():
 
 
 @pytest.mark.exhaustive
-def test_lanes_of_rewards_keep_their_digits_where_factors_lose_them():
-    swap, gamma = jaxdp.dense_mdp(np.float32([[[0, 1]], [[1, 0]]]), [0, 0]), 1 - 1e-6
-    found = in_lanes(swap, [0, 0], gamma, np.eye(2, dtype=np.float32))
+@pytest.mark.parametrize(
+    ("dtype", "gamma"), [(np.float32, 0.999), (np.float32, 0.9999), (np.float64, 1 - 1e-9)]
+)
+def test_lanes_of_rewards_keep_their_digits_where_factors_lose_them(dtype, gamma):
+    swap = jaxdp.dense_mdp(dtype([[[0, 1]], [[1, 0]]]), [0, 0])
+    found = in_lanes(swap, [0, 0], gamma, dtype([[-8, -9], [-9, -8]]))
     assert found.converged.all()
-    np.testing.assert_allclose(found.value[0], np.array([1, gamma]) / (1 - gamma**2), rtol=1e-3)
+    expected = -np.array([8 + 9 * gamma, 9 + 8 * gamma]) / ((1 - gamma) * (1 + gamma))
+    np.testing.assert_allclose(found.value[0], expected, rtol=16 * np.finfo(dtype).eps)
 
 
 @pytest.mark.exhaustive
