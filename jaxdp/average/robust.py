@@ -1,7 +1,6 @@
 """The average reward of a robust model, where all states have the same best gain.
 
-Whatever nature does, no gain is above the highest entry of `T h - h`, and the greedy policy earns
-at least the lowest (Odoni, 1969). That needs only a monotone T that carries a constant through.
+The bounds of `relative` hold whatever nature does.
 """
 
 import jax
@@ -12,12 +11,12 @@ from jaxdp.algorithms.base import Start
 from jaxdp.algorithms.loop import Run, iterate
 from jaxdp.algorithms.policy_iteration import PolicyIteration
 from jaxdp.average.equation import AverageBellman, faintly_discounted, undiscounted
+from jaxdp.average.relative import greedy_for
 from jaxdp.average.search import Found, Task
 from jaxdp.bellman.equation import finite_guess
-from jaxdp.certificate import ties
 from jaxdp.certificate.stop import NEGLIGIBLE, Never
 from jaxdp.core.lanes import repeat, select
-from jaxdp.core.reductions import first, is_single, peaks, pick, top
+from jaxdp.core.reductions import peaks
 
 _MOST_CORRECTIONS = 32
 """These mend only the choices that a faint discount tipped, and the bound holds anyway."""
@@ -42,18 +41,12 @@ def search(task: Task, init: Array | None) -> Found:
         gamma = jnp.where(n == 0, faint.discount.gamma, plain.discount.gamma)
         fixed = AverageBellman.of(mdp.at(bias, gamma), task.active & ~best.holds)
         value, sweeps = fixed.evaluate(policy, zero, 0.0)
-        advantages, rounding = plain.advantages(value[1]), plain.rounding(value[1])
-        most = NEGLIGIBLE * task.allowed(zero, value[0])
-        greedy = first(ties.tied(advantages, rounding, ties.own_margin(value[1]), most))
-        # The end of an episode is one more state, with a gain of 0.
-        sides = -pick(advantages - rounding, greedy), top(advantages + rounding)
-        fall, rise = (jnp.where(mdp.has_end, jnp.maximum(x, 0), x) for x in peaks(*sides))
-        new = best._replace(policy=greedy, value=value, low=zero - fall, high=zero + rise)
-        new = new.judged(task, abs(new.gains) * is_single(zero))
-        best = select((n == 0) | (rise + fall < best.high[0] - best.low[0]), new, best)
+        new = greedy_for(task, best, value)
+        is_better = new.high[0] - new.low[0] < best.high[0] - best.low[0]
+        best = select((n == 0) | is_better, new, best)
         return (
             best._replace(sweeps=best.sweeps + sweeps),
-            greedy,
+            new.policy,
             value[1],
             (value[1] != bias).any(),
         )

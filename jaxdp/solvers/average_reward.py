@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxdp.average import robust, search
+from jaxdp.average import relative, robust, search
 from jaxdp.average.classes import closed_classes
 from jaxdp.average.evaluation import LongRun, long_run
 from jaxdp.average.search import Found, Task
 from jaxdp.core import stages
 from jaxdp.core.checks import Checks, Input, as_array, check_shape, is_traced, namespace, on_device
+from jaxdp.core.lanes import select
 from jaxdp.core.reductions import peak, pick, total
 from jaxdp.core.solution import Solution, Status, fail
 from jaxdp.linear import System
@@ -26,7 +27,8 @@ from jaxdp.models.robust import refuse
 from jaxdp.solvers import arguments, implicit
 from jaxdp.solvers.automatic import SMALL_STATES
 
-_SHARPEN = 1
+_SHARPEN, _IMPROVE = 1, 2
+"""The rare stages."""
 
 
 def average_reward(
@@ -41,7 +43,8 @@ def average_reward(
     """Solve `g(s) + h(s) = max_a r(s, a) + E[h(s')]` by policy iteration (Howard, 1960).
 
     The best gain g may differ between states. The maximum is then over the actions that lead to
-    the highest gains. Periodic chains and chains that mix slowly need no special care.
+    the highest gains. Periodic chains and chains that mix slowly need no special care. A large
+    model is first swept, which is enough if it mixes well.
 
     Args:
         mdp: the model. After an end, reward is 0 forever. A robust or interval model needs the same
@@ -184,13 +187,23 @@ def _posed(problem: _Problem) -> tuple[Task, Array | None]:
 
 def _program(todo: stages.Stages, problem: _Problem) -> Solution:
     task, init = _posed(problem)
+    if task.mdp.num_states <= SMALL_STATES or task.max_iterations is not None:
+        return _solution(problem, _by_improvements(todo, task, init))
+    swept = relative.search(task, init)
+    task = task._replace(active=task.active & ~swept.holds)
+    if not todo.include(_IMPROVE, task.active):
+        return _solution(problem, swept)
+    return _solution(problem, select(task.active, _by_improvements(todo, task, init), swept))
+
+
+def _by_improvements(todo: stages.Stages, task: Task, init: Array | None) -> Found:
     if not task.mdp.is_linear:
-        return _solution(problem, robust.search(task, init))
+        return robust.search(task, init)
     sweeps_first = init is None and task.mdp.num_states > SMALL_STATES
     found = search.search(task, search.first_policy(task, init, sweeps_first))
     is_loose = task.active & ~found.holds & ~found.is_cut
     sharpen = functools.partial(search.sharpen, task._replace(active=is_loose), found)
-    return _solution(problem, todo.when(_SHARPEN, is_loose, sharpen, found))
+    return todo.when(_SHARPEN, is_loose, sharpen, found)
 
 
 @jax.jit
