@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.extend
+import jax.numpy as jnp
 
 from jaxdp.core import stages, tiles
 
@@ -51,3 +52,29 @@ def chunk_size_for(jaxpr: Any, num_axes: int, platform: str) -> int:
             vector = max(vector, made)
     room = _CPU_ARRAY_BYTES if platform == "cpu" else _ACCELERATOR_ARRAY_BYTES
     return max(1, min(tiles.lanes_in_a_tile(vector, own, platform), room // largest))
+
+
+class Chunking(NamedTuple):
+    """How the settings of a sweep are cut into chunks."""
+
+    lanes: int
+    held: int = 0
+    """This many leading axes have one entry throughout each chunk."""
+
+
+def chunking(jaxpr: Any, shape: tuple[int, ...], axes: Any, platform: str, ways: int) -> Chunking:
+    """The chunks of a sweep that is to be shared out this many ways.
+
+    A leading axis of seeds or integers usually picks the model. On a CPU a chunk holds it fixed,
+    unless that leaves fewer lanes. The model is then built once, and its lanes share its arrays.
+    """
+    total = math.prod(shape)
+    share = -(-total // ways)
+    lanes = tiles.balanced(total, min(chunk_size_for(jaxpr, len(axes), platform), share))
+    is_real = [jnp.issubdtype(axis.dtype, jnp.floating) for axis in axes]
+    if platform != "cpu" or len(shape) != len(axes) or is_real[0] or not any(is_real):
+        return Chunking(lanes)
+    held = is_real.index(True)
+    run, most = math.prod(shape[held:]), chunk_size_for(jaxpr, len(axes) - held, platform)
+    widest = max(n for n in range(1, min(most, share) + 1) if run % n == 0)
+    return Chunking(widest, held) if widest >= lanes else Chunking(lanes)

@@ -25,7 +25,7 @@ from jaxdp.core.checks import is_traced
 from jaxdp.core.tiles import balanced, in_order, tiled_order
 from jaxdp.core.tracing import Traced, trace
 from jaxdp.sweeps.axes import is_keys, settings_at
-from jaxdp.sweeps.chunks import chunk_size_for
+from jaxdp.sweeps.chunks import chunking
 from jaxdp.sweeps.demand import run_with
 
 KEPT_PROGRAMS = 32
@@ -54,11 +54,18 @@ def trace_setting(fn: Callable[..., Any], axes: dict[str, Any]) -> Traced:
 
 
 def run_chunks(
-    traced: Traced, axes: list[Array], chunks: Array, *, shape: tuple[int, ...], compiled: int
+    traced: Traced,
+    axes: list[Array],
+    chunks: Array,
+    *,
+    shape: tuple[int, ...],
+    compiled: int,
+    held: int,
 ) -> list[Array]:
     """The results `[chunks, lanes, ...]` of the settings with the numbers `[chunks, lanes]`.
 
     The last of them is the rare stages that were needed, and are not among those `compiled`.
+    See `Chunking` for `held`.
     """
 
     def one(*setting: Array) -> list[Array]:
@@ -67,7 +74,8 @@ def run_chunks(
 
     def solve(numbers: Array) -> list[Array]:
         # Places beyond the end are filled with copies of the last setting.
-        return jax.vmap(one)(*settings_at(axes, shape, jnp.minimum(numbers, math.prod(shape) - 1)))
+        settings = settings_at(axes, shape, jnp.minimum(numbers, math.prod(shape) - 1))
+        return jax.vmap(functools.partial(one, *(x[0] for x in settings[:held])))(*settings[held:])
 
     return lax.map(solve, chunks)
 
@@ -196,10 +204,10 @@ def _compile(
     # One CPU device runs a small loop on one core, so there the blocks go to threads.
     workers = _cores() if len(devices) == 1 and devices[0].platform == "cpu" else 1
     ways = workers * len(devices)
-    lanes = lanes or min(
-        chunk_size_for(function.jaxpr, len(axes), devices[0].platform), -(-total // ways)
-    )
-    lanes = balanced(total, lanes)
+    if lanes is None:
+        lanes, held = chunking(function.jaxpr, shape, axes, devices[0].platform, ways)
+    else:
+        lanes, held = balanced(total, lanes), 0
     turns = -(-total // (lanes * len(devices)))
     # Enough blocks to share out and to report on, but each worth the cost of a call.
     blocks = min(turns, max(4 * workers, min(turns // 8, 256)))
@@ -208,10 +216,13 @@ def _compile(
 
     block_size = turns_a_block * len(devices) * lanes
     # Neighbouring chunks cost about the same, so devices take them in rotation.
-    order = tiled_order(block_size, shape, lanes).reshape(turns_a_block, len(devices) * lanes)
+    order = tiled_order(block_size, (block_size,) if held else shape, lanes)
+    order = order.reshape(turns_a_block, len(devices) * lanes)
 
     def compile_with(compiled: int) -> Any:
-        run: Callable[..., Any] = functools.partial(run_chunks, shape=shape, compiled=compiled)
+        run: Callable[..., Any] = functools.partial(
+            run_chunks, shape=shape, compiled=compiled, held=held
+        )
         if len(devices) > 1:
             split = PartitionSpec(None, "settings")
             specs: Any = {"in_specs": (everywhere, everywhere, split), "out_specs": split}

@@ -14,6 +14,7 @@ import pytest
 
 import jaxdp
 from jaxdp import reference
+from jaxdp.sweeps.chunks import chunking
 from jaxdp.sweeps.sweep import prepare
 
 AXES = {"y": np.arange(7.0), "x": [1, 2, 3], "z": np.linspace(0, 1, 5)}
@@ -116,6 +117,32 @@ def test_keys_can_be_an_axis_and_a_column(make):
     np.testing.assert_array_equal(found, jax.vmap(jax.random.uniform)(axes["key"]))
     assert pandas.DataFrame(jaxdp.sweep_table(found, axes))["key"].tolist() == [3, 2**40 + 1]
     assert jaxdp.sweep_dataset(found, axes)["result"].sel(key=3) == found[0]
+
+
+@pytest.mark.parametrize("count", [7, 36])
+def test_a_chunk_holds_its_seed_fixed_if_that_costs_no_lanes(count):
+    def fn(seed, x):
+        # A loop over this much memory makes chunks of 8.
+        wide = jax.lax.fori_loop(0, 1, lambda _, y: y + x, jnp.zeros(2048))
+        return 100 * seed + wide[0]
+
+    axes = {"seed": np.arange(5), "x": np.arange(count) / 2}
+    jaxpr = jax.make_jaxpr(fn)(0, 0.0).jaxpr
+    found = chunking(jaxpr, (5, count), list(axes.values()), "cpu", 2)
+    assert found == {7: (7, 1), 36: (8, 0)}[count]
+    np.testing.assert_array_equal(jaxdp.sweep(fn, axes), 100 * axes["seed"][:, None] + axes["x"])
+
+
+@pytest.mark.exhaustive
+def test_lanes_that_share_a_seeded_model_match_the_reference():
+    axes = {"seed": np.arange(3), "gamma": np.linspace(0.5, 0.95, 20)}
+    model = functools.partial(jaxdp.envs.garnet, 200, 5, 5)
+    found = jaxdp.sweep(lambda seed, gamma: jaxdp.solve(model(seed=seed), gamma).value, axes)
+    for seed, k in np.ndindex(found.shape[:2]):
+        expected, _ = reference.policy_iteration(
+            *jaxdp.to_dense(model(seed=seed)), axes["gamma"][k]
+        )
+        np.testing.assert_allclose(found[seed, k], expected, rtol=0, atol=1e-6)
 
 
 def test_progress_goes_to_standard_error(capsys):
