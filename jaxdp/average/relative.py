@@ -22,6 +22,8 @@ from jaxdp.models.chain import follow
 _TURN, _SHRINK = 8, 3 / 4
 """Sweeps between two tests, and what they must leave of the span. At this pace a thousand sweeps
 reach rounding, which is about what policy iteration costs."""
+_MOST_NOISE = 2.0**-20
+"""Sixteen roundings of float32. Its worst case on long rows would pass a slow part off as noise."""
 
 
 class _Iterate(NamedTuple):
@@ -52,7 +54,8 @@ def _flattened(bellman: Bellman, bias: Array) -> tuple[_Iterate, Array]:
     zero = jnp.zeros_like(bias[0])
     start = _Iterate(bias, zero, zero + jnp.inf, zero, jnp.int32(0), bellman.active)
     end = repeat(lambda _, state: state.goes_on, turn, start)
-    return end, end.span <= JITTER * bellman.mdp.relative_error * end.size
+    noise = jnp.minimum(JITTER * bellman.mdp.relative_error, _MOST_NOISE)
+    return end, end.span <= noise * end.size
 
 
 def greedy_for(task: Task, found: Found, value: Array, blur: Array | float = 0.0) -> Found:
