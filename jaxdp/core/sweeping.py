@@ -26,12 +26,18 @@ def sweeps(
     if isinstance(count, int) and count <= 1:
         return kernel(tables, value) if count else value
 
-    def sweep(_: Array, value: Array) -> Array:
-        new = kernel(tables, value)
-        # Or XLA would fuse unrolled sweeps, and compute each value again for all that read it.
-        return lax.optimization_barrier(new) if unroll else new
+    def looped(value: Any) -> Any:
+        return lax.fori_loop(0, count, lambda _, v: kernel(tables, v), value)
 
-    return lax.fori_loop(0, count, sweep, value, unroll=unroll or None)
+    def unrolled(value: Any) -> Any:
+        # Without the barrier XLA would fuse the sweeps, and compute each value again for all that
+        # read it. On a CPU, JAX 0.10 ignores the barrier.
+        def sweep(_: Array, v: Any) -> Any:
+            return lax.optimization_barrier(kernel(tables, v))
+
+        return lax.fori_loop(0, count, sweep, value, unroll=True)
+
+    return lax.platform_dependent(value, cpu=looped, default=unrolled) if unroll else looped(value)
 
 
 def wide_sweeps(kernel: Kernel, tables: Any, value: Any, count: Array | int) -> Any:
