@@ -39,8 +39,8 @@ class Episodes(NamedTuple):
         """The model to solve."""
         rewards = jnp.concatenate([mdp.rewards, jnp.zeros_like(mdp.start)[None]])
         rewards = jnp.where(self.allowed, rewards, -jnp.inf)
-        is_changed = anywhere(self.allowed[-1] | top(self.allowed[:-1] != mdp.available))
-        differs = (is_changed | self.has_even_cycle) & (near_one is None or near_one)
+        # If no state may stop, no action has been taken away either.
+        differs = (self.allowed[-1].any() | self.cancelling) & (near_one is None or near_one)
         return Stoppable(mdp, rewards, mdp.terminal | (self.infinite != 0), near_one, differs)
 
     def restore(self, value: Array, policy: Array) -> tuple[Array, Array]:
