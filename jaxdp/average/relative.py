@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxdp.average.equation import paying, undiscounted
 from jaxdp.average.search import Found, Task
-from jaxdp.bellman.equation import Bellman, finite_guess
+from jaxdp.bellman.equation import TIE_ROUNDINGS, Bellman, finite_guess
 from jaxdp.certificate import ties
 from jaxdp.certificate.stop import JITTER, NEGLIGIBLE
 from jaxdp.core.lanes import repeat
@@ -22,8 +23,8 @@ from jaxdp.models.chain import follow
 _TURN, _SHRINK = 8, 3 / 4
 """Sweeps between two tests, and what they must leave of the span. At this pace a thousand sweeps
 reach rounding, which is about what policy iteration costs."""
-_MOST_NOISE = 2.0**-20
-"""Sixteen roundings of float32. Its worst case on long rows would pass a slow part off as noise."""
+_MOST_NOISE = TIE_ROUNDINGS * roundoff(np.zeros((), np.float32))
+"""A tie in float32. Its worst case on long rows would pass a slow part off as noise."""
 
 
 class _Iterate(NamedTuple):

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdp import linear
 from jaxdp.core.lanes import repeat
 from jaxdp.core.reductions import anywhere, first_best, peak, top
 from jaxdp.models.base import MDP
@@ -107,10 +108,9 @@ def may_reach(mdp: MDP, states: Array, active: Array) -> Array:
 
 def may_follow(chain: MDP, states: Array, active: Array) -> Array:
     """The states that a chain may reach from these."""
-    _, push = jax.vjp(lambda x: chain.expect(x)[0], jnp.zeros_like(chain.start))
 
     def spread(reached: Array) -> Array:
-        return reached | (push(reached.astype(chain.dtype))[0] > 0)
+        return reached | (linear.arriving(chain, reached.astype(chain.dtype)) > 0)
 
     return _until_unchanged(spread, states, active)
 

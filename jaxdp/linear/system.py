@@ -9,6 +9,8 @@ from jax import Array, lax
 
 from jaxdp.core.discount import Discount
 from jaxdp.models.base import MDP
+from jaxdp.models.entries import Entries
+from jaxdp.models.sparse import gather
 from jaxdp.models.stopping import Stopped
 
 Operator = Callable[[Array], Array]
@@ -77,7 +79,7 @@ class System(NamedTuple):
         state, successor, chance = entries
         flow = jnp.where(state == successor, 0, -self.discount.gamma * chance)
         leaving, diagonal = entries._replace(probability=flow), self.diagonal()
-        return lambda x: leaving.arriving(x, diagonal * x)
+        return lambda x: _scattered(leaving, x, diagonal * x)
 
     def moves(self, *, at_once: bool) -> Array:
         """`gamma P` as a matrix. Columns are computed all at once, or one by one to save memory."""
@@ -94,4 +96,12 @@ def arriving(chain: MDP, mass: Array) -> Array:
     """`mass @ P`: where one step of the chain takes a distribution."""
     if not chain.is_listed or (entries := chain.entries()) is None:
         return transposed(lambda x: chain.expect(x)[0], mass)(mass)
-    return entries.arriving(mass, jnp.zeros_like(mass))
+    return _scattered(entries, mass, jnp.zeros_like(mass))
+
+
+def _scattered(entries: Entries, mass: Array, onto: Array) -> Array:
+    """`onto + mass @ P`. One scatter is twice as fast as transposing a gather for each list."""
+    flow = entries.probability * gather(mass, entries.state)
+    return onto.at[entries.successor].add(
+        flow, mode="promise_in_bounds", wrap_negative_indices=False
+    )

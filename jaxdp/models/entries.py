@@ -28,12 +28,6 @@ class Entries(NamedTuple):
         """With each row multiplied by its state's factor."""
         return self._replace(probability=self.probability * factors[self.state])
 
-    def arriving(self, mass: Array, onto: Array) -> Array:
-        """`onto + mass @ P`. One scatter is twice as fast as transposing a gather for each list."""
-        unchecked: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
-        flow = self.probability * mass.at[self.state].get(**unchecked)
-        return onto.at[self.successor].add(flow, **unchecked)
-
 
 def state_by_state(chain: Any) -> Entries | None:
     """The entries from `successors_of`, unless they would be too many."""

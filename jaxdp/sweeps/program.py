@@ -216,7 +216,7 @@ def _compile(
 
     block_size = turns_a_block * len(devices) * lanes
     # Neighbouring chunks cost about the same, so devices take them in rotation.
-    order = tiled_order(block_size, (block_size,) if held else shape, lanes)
+    order = np.arange(block_size, dtype=np.int32) if held else tiled_order(block_size, shape, lanes)
     order = order.reshape(turns_a_block, len(devices) * lanes)
 
     def compile_with(compiled: int) -> Any:
