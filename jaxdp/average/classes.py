@@ -8,13 +8,13 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdp import linear
-from jaxdp.core import host
 from jaxdp.core.discount import Discount
 from jaxdp.core.lanes import repeat
 from jaxdp.episodes import graph
 from jaxdp.linear.solver import DIRECT_STATES
 from jaxdp.models.base import MDP
 from jaxdp.models.entries import has_entries
+from jaxdp.unstable import host
 
 _FAINT = {"float64": 2.0**-30, "float32": 2.0**-18}
 """One over a horizon that is long, and yet leaves a value seven digits, or in float32 two."""

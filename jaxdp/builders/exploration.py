@@ -28,9 +28,9 @@ from jaxdp.core.checks import (
     sum_tolerance,
 )
 from jaxdp.core.progress import progress_bar
-from jaxdp.core.tracing import Traced, trace
 from jaxdp.models.base import MDP, STATIC, model
 from jaxdp.models.rule import Results
+from jaxdp.unstable.tracing import Traced, trace
 
 _BLOCK_WORDS = 2**11, 2**15, 2**19
 """A frontier is expanded in blocks whose successors take about this many words. Each size is one

@@ -20,11 +20,11 @@ from jaxdp.core.checks import (
     on_device,
     precision,
 )
-from jaxdp.core.tracing import Traced, snapshot, trace
 from jaxdp.models.base import MDP
 from jaxdp.models.function import FunctionMDP
 from jaxdp.models.rule import Rule, Space, size_of
 from jaxdp.models.sparse import LIST_FIELDS, SparseMDP
+from jaxdp.unstable.tracing import Traced, snapshot, trace
 
 TABLE_ENTRIES = 2**25
 """Up to this many transitions are stored by default: 400 MB in float64."""

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Literal, jaxprs_in_params
 
-from jaxdp.core.tracing import Traced
+from jaxdp.unstable.internals import Literal, jaxprs_in_params
+from jaxdp.unstable.tracing import Traced
 
 TRIALS = 32
 """Each trial makes a third of the draws as low as they can be, and a third as high, so that even

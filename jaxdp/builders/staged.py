@@ -36,7 +36,6 @@ from jaxdp.core.checks import (
     precision,
 )
 from jaxdp.core.reductions import peaks
-from jaxdp.core.tracing import snapshot, trace
 from jaxdp.models.base import MDP
 from jaxdp.models.chance import Chance
 from jaxdp.models.decision import ComputedMoves, Moves, Returned
@@ -44,6 +43,7 @@ from jaxdp.models.exogenous import Exogenous
 from jaxdp.models.rows import mean_reward
 from jaxdp.models.rule import Rule, Space, Stage, size_of
 from jaxdp.models.staged import StagedMDP, read_moves
+from jaxdp.unstable.tracing import snapshot, trace
 
 _INDEX = jax.ShapeDtypeStruct((), np.int32)
 

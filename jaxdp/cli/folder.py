@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxdp.core.tracing import digest
 from jaxdp.files.writing import write_arrays
+from jaxdp.unstable.tracing import digest
 
 FORMAT_VERSION = 1
 

@@ -14,10 +14,10 @@ from jaxdp.cli.settings import Setting, Settings
 from jaxdp.cli.sources import Source
 from jaxdp.core.checks import is_traced
 from jaxdp.core.solution import Solution
-from jaxdp.core.tracing import digest
 from jaxdp.files.labelled import Labelled
 from jaxdp.models.base import MDP
 from jaxdp.sweeps.program import trace_setting
+from jaxdp.unstable.tracing import digest
 
 Results = dict[str, np.ndarray]
 """Arrays under the names that they have in the results file."""

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.core.host import lane_by_lane
 from jaxdp.core.lanes import repeat, select
 from jaxdp.core.reductions import full_precision, norm, peaks, roundoff
 from jaxdp.linear.base import LinearSolver, Request, Solved
 from jaxdp.linear.system import Operator
+from jaxdp.unstable.host import lane_by_lane
 
 _FIRST_LENGTH = 16
 """Steps in the first pair of rounds. Each pair is twice as long as the one before."""

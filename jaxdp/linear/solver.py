@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.core import host
 from jaxdp.linear.base import LinearSolver, Request, Solved
 from jaxdp.linear.direct import elimination
 from jaxdp.linear.iterative import iteration
@@ -15,6 +14,7 @@ from jaxdp.linear.sparse import sparse_elimination
 from jaxdp.linear.system import System
 from jaxdp.models.base import MDP
 from jaxdp.models.entries import has_entries
+from jaxdp.unstable import host
 
 DIRECT_STATES = 128
 """Up to this many states, inverting the matrix costs no more than iterating would."""

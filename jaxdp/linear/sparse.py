@@ -5,8 +5,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxdp.core import host
 from jaxdp.linear.base import Request, Solved
+from jaxdp.unstable import host
 
 
 def _solve(*arguments: Any) -> tuple[Any, bool, int]:

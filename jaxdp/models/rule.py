@@ -13,8 +13,8 @@ from jax import Array, lax
 
 from jaxdp.core.blocks import in_runs
 from jaxdp.core.checks import Input
-from jaxdp.core.tracing import Traced
 from jaxdp.models.base import STATIC, model
+from jaxdp.unstable.tracing import Traced
 
 BLOCK_ENTRIES = 2**17
 """Transitions computed at a time."""

@@ -13,7 +13,6 @@ from jaxdp.average import relative, robust, search
 from jaxdp.average.classes import closed_classes
 from jaxdp.average.evaluation import LongRun, long_run
 from jaxdp.average.search import Found, Task
-from jaxdp.core import stages
 from jaxdp.core.checks import Checks, Input, as_array, check_shape, is_traced, namespace, on_device
 from jaxdp.core.lanes import select
 from jaxdp.core.reductions import peak, pick, total
@@ -26,6 +25,7 @@ from jaxdp.models.paced import Paced
 from jaxdp.models.robust import refuse
 from jaxdp.solvers import arguments, implicit
 from jaxdp.solvers.automatic import SMALL_STATES
+from jaxdp.unstable import stages
 
 _SHARPEN, _IMPROVE = 1, 2
 """The rare stages."""

@@ -13,7 +13,6 @@ from jaxdp.bellman.rules import Maximum, Rule
 from jaxdp.certificate import statewise, ties
 from jaxdp.certificate.bounds import Bounds, rounded_up
 from jaxdp.certificate.stop import NEGLIGIBLE, POLICY_LOSS, Tolerance
-from jaxdp.core import stages
 from jaxdp.core.checks import Checks, Input, check_memory, is_traced, on_device
 from jaxdp.core.discount import Discount
 from jaxdp.core.lanes import when
@@ -26,6 +25,7 @@ from jaxdp.models.robust import refuse
 from jaxdp.models.sparse import SparseMDP
 from jaxdp.solvers.arguments import check_rule, check_values, report
 from jaxdp.solvers.periods import Models, Periods
+from jaxdp.unstable import stages
 
 _COPIES = 2
 """The values are stacked by the loop, and then joined to the final value."""

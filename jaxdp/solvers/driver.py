@@ -11,11 +11,9 @@ from jax import Array
 
 from jaxdp.algorithms.base import Algorithm, Machine, Start
 from jaxdp.certificate.statewise import SHORT_HORIZON, Errors
-from jaxdp.core import stages
 from jaxdp.core.checks import Checks, Input, check_count, check_memory, is_traced
 from jaxdp.core.discount import Discount
 from jaxdp.core.solution import History, Solution
-from jaxdp.core.stages import Stages
 from jaxdp.episodes.analysis import is_near_one
 from jaxdp.models.base import MDP
 from jaxdp.solvers import arguments, finishing, implicit, running, undiscounted
@@ -30,6 +28,8 @@ from jaxdp.solvers.problem import (
     Problem,
     Progress,
 )
+from jaxdp.unstable import stages
+from jaxdp.unstable.stages import Stages
 
 _EPISODES = stages.ALL
 """Gamma 1 needs most of the other stages too, so they are all compiled with it."""

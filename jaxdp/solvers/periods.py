@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdp.core.checks import Checks, Input, as_array, check_count, check_shape, is_traced
-from jaxdp.core.tracing import Traced, trace
 from jaxdp.models.base import MDP, STATIC, model
 from jaxdp.solvers.arguments import check_choices, check_model, check_policy
+from jaxdp.unstable.tracing import Traced, trace
 
 Models = MDP | Callable[[Array], MDP]
 """One model for all periods, or a function from the period to its model."""

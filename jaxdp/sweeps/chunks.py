@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jax
-import jax.extend
 import jax.numpy as jnp
 
-from jaxdp.core import stages, tiles
+from jaxdp.core import tiles
+from jaxdp.unstable import stages
+from jaxdp.unstable.internals import Var, jaxprs_in_params
 
 _CPU_ARRAY_BYTES, _ACCELERATOR_ARRAY_BYTES = 2**27, 2**30
 """The largest array that one chunk may make outside the solvers."""
@@ -18,12 +18,12 @@ def _varying(jaxpr: Any, varies: list[bool]) -> Iterator[tuple[Any, list[Any]]]:
     """Each equation that depends on the setting, with those of its inputs that do."""
     reached = {x for x, flag in zip(jaxpr.invars, varies, strict=True) if flag}
     for equation in jaxpr.eqns:
-        flags = [isinstance(x, jax.extend.core.Var) and x in reached for x in equation.invars]
+        flags = [isinstance(x, Var) and x in reached for x in equation.invars]
         if not any(flags):
             continue
         reached.update(equation.outvars)
         yield equation, [x for x, flag in zip(equation.invars, flags, strict=True) if flag]
-        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+        for inner in jaxprs_in_params(equation.params):
             is_call = equation.primitive.name in ("jit", "custom_jvp_call")
             yield from _varying(inner, flags if is_call else [True] * len(inner.invars))
 

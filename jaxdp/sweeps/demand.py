@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.extend
 import numpy as np
 from jax import Array
 from jax.interpreters import partial_eval
 
-from jaxdp.core import stages
+from jaxdp.unstable import stages
+from jaxdp.unstable.internals import Literal, jaxprs_in_params
 
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 """The primitives that only call a jaxpr, and its parameter. A solver inside any other, such as a
@@ -25,7 +25,7 @@ def run_with(compiled: int, jaxpr: Any, arguments: Sequence[Any]) -> tuple[list[
         known = dict(zip([*jaxpr.constvars, *jaxpr.invars], arguments, strict=True))
 
         def read(atom: Any) -> Any:
-            return atom.val if isinstance(atom, jax.extend.core.Literal) else known[atom]
+            return atom.val if isinstance(atom, Literal) else known[atom]
 
         for equation in jaxpr.eqns:
             primitive, inputs = equation.primitive, list(map(read, equation.invars))
@@ -48,7 +48,7 @@ def run_with(compiled: int, jaxpr: Any, arguments: Sequence[Any]) -> tuple[list[
 
 
 def _has_solver(equation: Any) -> bool:
-    inner = jax.extend.core.jaxprs_in_params(equation.params)
+    inner = jaxprs_in_params(equation.params)
     return equation.primitive is stages.primitive or any(
         _has_solver(each) for jaxpr in inner for each in jaxpr.eqns
     )

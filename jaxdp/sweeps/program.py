@@ -20,13 +20,13 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxdp.core import stages, tracing
 from jaxdp.core.checks import is_traced
 from jaxdp.core.tiles import balanced, in_order, tiled_order
-from jaxdp.core.tracing import Traced, trace
 from jaxdp.sweeps.axes import is_keys, settings_at
 from jaxdp.sweeps.chunks import chunking
 from jaxdp.sweeps.demand import run_with
+from jaxdp.unstable import stages, tracing
+from jaxdp.unstable.tracing import Traced, trace
 
 KEPT_PROGRAMS = 32
 """Compiled code holds memory maps, of which a process may have only so many."""

@@ -11,10 +11,10 @@ import numpy as np
 from jaxdp.core.checks import Input, check_count, check_memory, is_traced
 from jaxdp.core.progress import progress_bar
 from jaxdp.core.tiles import balanced, in_order, tiled_order
-from jaxdp.core.tracing import Traced
 from jaxdp.sweeps.axes import check_axes, settings_at, settings_shape
 from jaxdp.sweeps.chunks import chunk_size_for
 from jaxdp.sweeps.program import Program, compile_sweep, trace_setting
+from jaxdp.unstable.tracing import Traced
 
 _COPIES = 2
 """The results are held by block, and once more when the blocks are joined."""

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxdp
-from jaxdp.core.tracing import digest
+from jaxdp.unstable.tracing import digest
 
 PRICE = 1.0
 LAST = 2

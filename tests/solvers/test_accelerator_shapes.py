@@ -6,8 +6,8 @@ import pytest
 
 import jaxdp
 from jaxdp import reference
-from jaxdp.core import stages
 from jaxdp.core.sweeping import FIXED_SWEEPS
+from jaxdp.unstable import stages
 from tests.examples import arrays, build
 
 

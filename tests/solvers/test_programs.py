@@ -7,10 +7,11 @@ import pytest
 
 import jaxdp
 from jaxdp import reference
-from jaxdp.core import stages, tiles
+from jaxdp.core import tiles
 from jaxdp.envs import garnet, gridworld
 from jaxdp.sweeps.chunks import chunk_size_for
 from jaxdp.sweeps.demand import run_with
+from jaxdp.unstable import stages
 
 
 def size(function, *arguments, compiled=stages.ALL):

@@ -17,11 +17,11 @@ from jax.experimental import topologies
 import jaxdp
 from experiments.benchmark.suites import Figures, Runs
 from experiments.benchmark.workloads import grid, random_dense, random_sparse
-from jaxdp.core import stages
 from jaxdp.core.sweeping import FIXED_SWEEPS
 from jaxdp.sweeps.chunks import chunk_size_for
 from jaxdp.sweeps.demand import run_with
 from jaxdp.sweeps.program import trace_setting
+from jaxdp.unstable import stages
 
 _H100 = {
     "threads_per_block_limit": 1024,

@@ -11,10 +11,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, Var
 
 from jaxdp.core.checks import on_device
-from jaxdp.core.content import Content, Described
+from jaxdp.unstable.content import Content, Described
+from jaxdp.unstable.internals import Jaxpr, Var
 
 _TRACED = (
     "jaxdp traces your function, as jax.jit does, so its arguments are not numbers yet. Write "

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxdp.core.tracing import digest, trace
+from jaxdp.unstable.tracing import digest, trace
 
 
 def with_jvp(slope):

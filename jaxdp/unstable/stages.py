@@ -16,13 +16,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.extend
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.interpreters import batching, mlir, partial_eval
 
 from jaxdp.core import lanes, tiles
+from jaxdp.unstable.internals import Primitive
 
 T = TypeVar("T")
 
@@ -112,7 +112,7 @@ def call(program: Callable[..., T], arguments: tuple[Any, ...], like: T, lane_by
     return jax.tree.unflatten(outputs, primitive.bind(*leaves, call=static)[:-1])
 
 
-primitive = jax.extend.core.Primitive("jaxdp_solve")
+primitive = Primitive("jaxdp_solve")
 primitive.multiple_results = True
 
 

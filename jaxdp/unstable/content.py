@@ -20,7 +20,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+from jaxdp.unstable.internals import ClosedJaxpr, Jaxpr, Literal
 
 _PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]
 _LIBRARIES = {"jax", "jaxlib", "numpy", "scipy", "jaxdp", *sys.stdlib_module_names}

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-import jax.extend
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.interpreters import mlir
 
 from jaxdp.core.lanes import when
+from jaxdp.unstable.internals import Primitive
 
 T = TypeVar("T")
 
@@ -74,12 +74,12 @@ def _lower_call(context: Any, *operands: Any, function: Any, inputs: Any, shapes
     return mlir.emit_python_callback(context, flat, None, list(operands), *avals, **options)[0]
 
 
-_is_near = jax.extend.core.Primitive("jaxdp_has_host")
+_is_near = Primitive("jaxdp_has_host")
 _is_near.def_abstract_eval(lambda: jax.core.ShapedArray((), bool))
 _is_near.def_impl(jax.jit(_is_near.bind))
 mlir.register_lowering(_is_near, lambda context: [mlir.ir_constant(np.bool_(_can_call(context)))])
 
-_call = jax.extend.core.Primitive("jaxdp_on_host")
+_call = Primitive("jaxdp_on_host")
 _call.multiple_results = True
 _call.def_abstract_eval(lambda *_, shapes, **__: shapes)
 _call.def_impl(lambda *leaves, **static: jax.jit(lambda *x: _call.bind(*x, **static))(*leaves))
