@@ -14,7 +14,8 @@ import numpy as np
 
 from jaxdp.core.checks import on_device
 from jaxdp.unstable.content import Content, Described
-from jaxdp.unstable.internals import Jaxpr, Var
+from jaxdp.unstable.internals import Jaxpr
+from jaxdp.unstable.jaxprs import dependent_outputs
 
 _TRACED = (
     "jaxdp traces your function, as jax.jit does, so its arguments are not numbers yet. Write "
@@ -38,13 +39,10 @@ class Program(Described):
 
     def may_depend(self, result: int, argument: int) -> bool:
         """False if one leaf of the results is computed without one leaf of the arguments."""
-        count = len(jax.tree.leaves(self.arguments))
-        reached = {self.jaxpr.invars[-count:][argument]}
-        for equation in self.jaxpr.eqns:
-            if any(isinstance(x, Var) and x in reached for x in equation.invars):
-                reached.update(equation.outvars)
-        output = self.jaxpr.outvars[result]
-        return isinstance(output, Var) and output in reached
+        arguments = [False] * len(jax.tree.leaves(self.arguments))
+        arguments[argument] = True
+        captured = [False] * (len(self.jaxpr.invars) - len(arguments))
+        return dependent_outputs(self.jaxpr, captured + arguments)[result]
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A jaxpr cannot be pickled, but a function at the top of a module can.
