@@ -70,7 +70,8 @@ def closed_classes(chain: MDP, active: Array) -> Classes:
 
 
 def _heads(*arguments: Any) -> Any:
-    return importlib.import_module("jaxdp.average.on_host").heads(*arguments)  # It loads SciPy.
+    # It loads SciPy, which small models never need.
+    return importlib.import_module("jaxdp.linear.on_host.matrix").find_heads(*arguments)
 
 
 def _by_sweeps(chain: MDP, visits: Array, active: Array) -> Array:

@@ -1,6 +1,8 @@
 """Choosing how to solve a system."""
 
 import functools
+import importlib
+from typing import Any
 
 import chex
 import jax
@@ -10,7 +12,6 @@ from jax import Array, lax
 from jaxdp.linear.base import LinearSolver, Request, Solved
 from jaxdp.linear.direct import elimination
 from jaxdp.linear.iterative import iteration
-from jaxdp.linear.sparse import sparse_elimination
 from jaxdp.linear.system import System
 from jaxdp.models.base import MDP
 from jaxdp.models.entries import has_entries
@@ -32,11 +33,26 @@ def _dense_elimination(request: Request, *, transpose: bool) -> Solved:
     return lax.cond(request.effort >= float(len(b)) ** 3, eliminate, lambda: declined)
 
 
+def _solve_on_host(*arguments: Any) -> tuple[Any, bool, int]:
+    # SciPy takes as long to import as a small solve takes to compile, and few calls need it.
+    return importlib.import_module("jaxdp.linear.on_host.solver").solve(*arguments)
+
+
+def _sparse_elimination(request: Request, *, transpose: bool) -> Solved:
+    """Factorise the matrix on the host, if that is worth the effort."""
+    system = request.system
+    matrix = system.chain.entries(), system.discount.gamma, system.leak
+    like = system.rewards, jnp.bool_(False), jnp.int32(0)
+    task = system.rewards, jnp.bool_(transpose), request.effort
+    x, ok, sweeps = host.call(_solve_on_host, like, *matrix, *task)
+    return Solved(x, ok & jnp.isfinite(x).all(), sweeps)
+
+
 def _any_elimination(request: Request, *, transpose: bool) -> Solved:
     """Sparse elimination where the program can call the host, and dense elimination elsewhere."""
     sparse, dense = (
         functools.partial(solver, request, transpose=transpose)
-        for solver in (sparse_elimination, _dense_elimination)
+        for solver in (_sparse_elimination, _dense_elimination)
     )
     return host.either(sparse, dense)
 

@@ -38,12 +38,10 @@ def drifting(size, away):
     return walk, np.cumsum([0, *descents[:0:-1]]).astype(float)
 
 
-def scattered(size, complement, groups=1, leak=0.25):
-    """Random groups of states, which are left with chance `leak`."""
-    rng, each = np.random.default_rng(0), size // groups
-    inside = np.arange(size)[:, None] // each * each + rng.integers(each, size=(size, 3))
-    successors = np.c_[inside, rng.integers(size, size=size)]
-    return system(successors, [*[(1 - leak) / 3] * 3, leak], rng.random(size), complement)
+def scattered(size, complement):
+    """A random graph."""
+    rng = np.random.default_rng(0)
+    return system(rng.integers(size, size=(size, 4)), 0.25, rng.random(size), complement)
 
 
 def matrix(system):

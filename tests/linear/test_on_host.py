@@ -1,6 +1,9 @@
 """Each way to eliminate on the host, on a system that only it can solve."""
 
 import math
+import queue
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -23,7 +26,7 @@ def solve(system, b=None, *, transpose=False, effort=math.inf):
 
 
 def test_refinement_takes_lu_to_the_rounding_of_each_state(monkeypatch):
-    monkeypatch.setattr(reduction, "reduced", lambda _: None)
+    monkeypatch.setattr(reduction, "reduce", lambda _: None)
     walk, steps = examples.drifting(1000, 0.506)
     assert 1e12 < steps.max() < 1e15
     x, ok = solve(walk)
@@ -43,14 +46,31 @@ def test_episodes_beyond_any_pivot_are_solved_without_subtracting(transpose):
     )
 
 
-@pytest.mark.parametrize("transpose", [False, True])
-def test_groups_are_solved_for_far_less_than_the_whole_would_cost(transpose):
-    system = examples.scattered(1200, 1e-5, groups=20, leak=1e-5)
-    x, ok = solve(system, transpose=transpose, effort=2e6)
+def test_refinement_takes_transposed_lu_to_the_rounding_of_each_state(monkeypatch):
+    monkeypatch.setattr(reduction, "reduce", lambda _: None)
+    walk, steps = examples.drifting(1000, 0.506)
+    x, ok = solve(walk, 1.0 * (np.arange(1000) == 7), transpose=True)
     assert ok
-    matrix = examples.matrix(system)
-    exact = np.linalg.solve(matrix.T if transpose else matrix, system.rewards)
-    np.testing.assert_allclose(x, exact, rtol=1e-9)
+    assert x[1:].sum() == pytest.approx(steps[7], rel=1e-13)
+
+
+def test_factors_are_freed_by_the_thread_that_made_them(monkeypatch):
+    splu, same_thread = factors.linalg.splu, queue.SimpleQueue()
+
+    class Watched:
+        def __init__(self, *arguments, **options):
+            self.solve, self.maker = splu(*arguments, **options).solve, threading.current_thread()
+
+        def __del__(self):
+            same_thread.put(threading.current_thread() is self.maker)
+
+    monkeypatch.setattr(factors.linalg, "splu", Watched)
+    ring = jax.device_get(examples.ring(1200)[0])
+    with ThreadPoolExecutor(1) as caller:
+        assert caller.submit(solve, ring).result()[1]
+    assert same_thread.empty()
+    solver.forget()
+    assert same_thread.get(timeout=30)
 
 
 def test_a_random_graph_is_declined_unless_there_are_effort_and_memory(monkeypatch):
@@ -77,8 +97,8 @@ def test_a_singular_system_is_declined():
 
 
 def test_factors_serve_again_only_for_an_equal_matrix(monkeypatch):
-    calls, factorised = [], factors.factorised
-    monkeypatch.setattr(factors, "factorised", lambda *a: calls.append(1) or factorised(*a))
+    calls, factorise = [], factors.factorise
+    monkeypatch.setattr(factors, "factorise", lambda *a: calls.append(1) or factorise(*a))
     for complement, transpose in ((1e-9, False), (1e-9, True), (2e-9, False)):
         system, value = examples.ring(1200, complement)
         x, _ = solve(system, transpose=transpose)

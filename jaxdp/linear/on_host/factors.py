@@ -1,7 +1,11 @@
 """LU factors by SuperLU, in an order that keeps them sparse, and what they would cost."""
 
 import math
-from typing import NamedTuple
+import queue
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -56,13 +60,12 @@ def plan(matrix: Matrix) -> Plan:
     width = widths.max()
     work = (30 * size * width + 3 * width**3) / _DENSE_SPEED
     entries = 10 * size * math.log2(width) + 30 * width**2
-    method = (
-        "COLAMD" if len(hubs) else "MMD_AT_PLUS_A"
-    )  # The latter is quadratic in a hub's degree.
+    # Ordering by minimum degree takes time that is quadratic in the degree of a hub.
+    method = "COLAMD" if len(hubs) else "MMD_AT_PLUS_A"
     return Plan(method, min(work, band.work), min(entries, band.entries, size**2))
 
 
-def factorised(matrix: Matrix, plan: Plan) -> Inverse | None:
+def factorise(matrix: Matrix, plan: Plan) -> Inverse | None:
     """The inverse, or None if rounding has made a pivot 0.
 
     No row is exchanged. The diagonal dominates, so that is stable, and it keeps every entry of the
@@ -76,14 +79,52 @@ def factorised(matrix: Matrix, plan: Plan) -> Inverse | None:
     rows, columns = (place[np.append(x, states)] for x in (matrix.state, matrix.moves.indices))
     entries = np.append(-matrix.moves.data, matrix.out), (rows, columns)
     try:
-        factors = linalg.splu(
-            sparse.csc_array(entries, matrix.moves.shape),
-            order if isinstance(order, str) else "NATURAL",
-            diag_pivot_thresh=0,
-            options={"SymmetricMode": True, "Equil": False},
-            **({"relax": 1, "panel_size": 1} if is_thin else {}),
+        factors = _Factors(
+            lambda: linalg.splu(
+                sparse.csc_array(entries, matrix.moves.shape),
+                order if isinstance(order, str) else "NATURAL",
+                diag_pivot_thresh=0,
+                options={"SymmetricMode": True, "Equil": False},
+                **({"relax": 1, "panel_size": 1} if is_thin else {}),
+            )
         )
     except (RuntimeError, MemoryError):
         return None
     source = states if isinstance(order, str) else order
-    return lambda b, transpose: factors.solve(b[source], "T" if transpose else "N")[place]
+    return lambda b, transpose: factors.solve(b[source], transpose)[place]
+
+
+class _Factors:
+    """SuperLU's factors, which a thread of their own makes and later frees.
+
+    SciPy frees them only in the thread that made them, and XLA calls from any of its threads.
+    """
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        held: list[Any] = []
+        outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+        is_unused = threading.Event()
+
+        def hold(makers: list[Callable[[], Any]]) -> None:
+            try:
+                held.append(makers.pop()())  # Popping lets go of the matrix.
+            except Exception as error:
+                outcome.put(error)
+            else:
+                outcome.put(None)
+                is_unused.wait()
+                held.clear()
+
+        def free() -> None:
+            is_unused.set()
+            owner.join()
+
+        owner = threading.Thread(target=hold, args=([make],), daemon=True)
+        owner.start()
+        weakref.finalize(self, free)  # When this object is dropped, or else at exit.
+        if error := outcome.get():
+            raise error
+        self._held = held
+
+    def solve(self, b: np.ndarray, transpose: bool) -> np.ndarray:
+        return self._held[0].solve(b, "T" if transpose else "N")

@@ -30,14 +30,6 @@ class Matrix:
         moves = sparse.csr_array((chances, (state[kept], successor[kept])), (len(leak),) * 2)
         return cls(moves, leak.astype(float))
 
-    def parted(self, stays: np.ndarray) -> tuple["Matrix", sparse.csr_array]:
-        """The matrix in which only these moves stay and the others leak, and those others."""
-        inner, outer = self.moves.copy(), self.moves.copy()
-        inner.data[~stays], outer.data[stays] = 0, 0
-        inner.eliminate_zeros()
-        outer.eliminate_zeros()
-        return Matrix(inner, self.leak + outer @ np.ones(self.size)), outer
-
     @functools.cached_property
     def component(self) -> np.ndarray:
         """Each state's strongly connected component. A move never leads to a higher number."""
@@ -58,8 +50,29 @@ class Matrix:
         if not transpose:
             steps = moves.data * (x[moves.indices] - x[self.state])
             return b - self.leak * x + np.bincount(self.state, steps, self.size)
-        # What leaves one state must reach another to the last digit, so the sums are wider.
-        flows = (moves.data * x[self.state]).astype(np.longdouble)
-        flow = sparse.csr_array((flows, moves.indices, moves.indptr), moves.shape)
-        ones = np.ones(self.size, np.longdouble)
-        return (ones @ flow - flow @ ones + (b - self.leak * x)).astype(float)
+        # A state's inflow and outflow nearly cancel, and what is left of them must be exact.
+        flows = moves.data * x[self.state]
+        places, terms = np.append(moves.indices, self.state), np.append(flows, -flows)
+        return _sum_exactly(places, terms, self.size) + (b - self.leak * x)
+
+
+def _sum_exactly(places: np.ndarray, terms: np.ndarray, size: int) -> np.ndarray:
+    """The sum of the terms at each place, with twice the digits (Rump, Ogita and Oishi, 2008).
+
+    Adding and subtracting a large number rounds each term to a multiple of that number's last
+    digit. Such multiples add up with no rounding, and what they leave of the terms is tiny.
+    """
+    large = 4 * np.bincount(places, abs(terms), size)[places]
+    coarse = (large + terms) - large
+    return np.bincount(places, coarse, size) + np.bincount(places, terms - coarse, size)
+
+
+def find_heads(entries: Entries, ending: np.ndarray, visits: np.ndarray) -> np.ndarray:
+    """The most visited state of each state's closed class, or -1 for a transient state."""
+    matrix = Matrix.of(entries, 1.0, ending)
+    component, visits = matrix.component, np.nan_to_num(visits.astype(float))
+    most, head = np.full(matrix.size, -np.inf), np.zeros(matrix.size, np.int32)
+    np.maximum.at(most, component, visits)
+    best = np.flatnonzero(visits == most[component])
+    head[component[best]] = best
+    return np.where(matrix.is_closed, head[component], -1)

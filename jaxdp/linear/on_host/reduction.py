@@ -39,7 +39,7 @@ def _independent(matrix: Matrix) -> np.ndarray:
     return goes
 
 
-def reduced(matrix: Matrix) -> Inverse | None:
+def reduce(matrix: Matrix) -> Inverse | None:
     """The inverse, or None if the moves fill in beyond the limit."""
     rounds, entries, most = [], 0, max(_MOST_MOVES, 2 * matrix.moves.nnz)
     while matrix.size:

@@ -1,38 +1,31 @@
-"""Choosing how to eliminate, and refining the answer from its true residual."""
+"""Sparse elimination: LU factors if they give an accurate answer, and state reduction if not."""
 
 import collections
 import functools
 import math
-from collections.abc import Iterator
 
 import numpy as np
-from scipy import sparse
 
-from jaxdp.linear.on_host import factors, groups, reduction
+from jaxdp.linear.on_host import factors, reduction
 from jaxdp.linear.on_host.matrix import Inverse, Matrix
 from jaxdp.models.entries import Entries
 
-_UNIT = np.finfo(float).eps / 2
-_NEAR_FLOOR = 2**12
-"""Corrections within this many roundings that no longer shrink are noise."""
-_MOST_ROUNDS = 53
-"""Each round gains a binary digit at least."""
-_GROUPS_GAIN = 8
-"""Factors for the groups must be this many times cheaper, to pay for GMRES."""
-_CHEAP = 2**8
-"""Factors that cost no more than this many sweeps are not worth improving on."""
+_DOUBLE = np.finfo(float)
+_ROUNDOFF = _DOUBLE.eps / 2
+_NOISE = 2**12 * _ROUNDOFF
+"""A correction that is below this share of the answer, and no longer shrinks, is only rounding."""
 _MOST_SWEEPS = 2**16
-"""The estimate is rough, and counts of sweeps are added up in 32 bits."""
+"""Callers add up counts of sweeps in 32 bits, so a rough estimate must not be too large."""
 _MOST_KEPT = 2**23
 """The entries of the largest factors that are kept after a call, 100 MB."""
 
 
-class _Ways:
-    """The ways to solve with one matrix. Each is prepared when it is first needed."""
+class _Eliminations:
+    """The two ways to solve with one matrix. Each is prepared when it is first needed."""
 
     def __init__(self, matrix: Matrix) -> None:
         self.matrix = matrix
-        self.is_regular = bool((matrix.leak > 0).all() or not matrix.is_closed.any())
+        self.is_invertible = bool((matrix.leak > 0).all() or not matrix.is_closed.any())
         self.entries = float(matrix.moves.nnz)
 
     @functools.cached_property
@@ -40,89 +33,59 @@ class _Ways:
         return factors.plan(self.matrix)
 
     @functools.cached_property
-    def _groups(self) -> tuple[Matrix, sparse.csr_array, factors.Plan] | None:
-        is_cheap = self._plan.work <= _CHEAP * (self.matrix.moves.nnz + self.matrix.size)
-        if is_cheap or (parts := groups.split(self.matrix)) is None:
-            return None
-        plan = factors.plan(parts[0])
-        return (*parts, plan) if _GROUPS_GAIN * plan.work <= self._plan.work else None
-
-    @functools.cached_property
-    def _by_groups(self) -> Inverse | None:
-        assert self._groups is not None
-        within, between, plan = self._groups
-        self.entries += plan.entries
-        inverse = factors.factorised(within, plan)
-        return inverse and groups.joined(inverse, between)
-
-    @functools.cached_property
-    def _whole(self) -> Inverse | None:
+    def _by_lu(self) -> Inverse | None:
         self.entries += self._plan.entries
-        return factors.factorised(self.matrix, self._plan)
+        return factors.factorise(self.matrix, self._plan)
 
     @functools.cached_property
-    def _reduced(self) -> Inverse | None:
+    def _by_reduction(self) -> Inverse | None:
         self.entries += self._plan.entries
-        return reduction.reduced(self.matrix)
+        return reduction.reduce(self.matrix)
 
     @property
     def sweeps(self) -> int:
-        """The multiply-adds of the cheapest factors, in sweeps."""
-        plan = self._plan if self._groups is None else self._groups[2]
-        return min(1 + int(plan.work / (self.matrix.moves.nnz + self.matrix.size)), _MOST_SWEEPS)
+        """What the factors cost, in sweeps."""
+        sweep = self.matrix.moves.nnz + self.matrix.size
+        return min(1 + int(self._plan.work / sweep), _MOST_SWEEPS)
 
-    def answers(self, b: np.ndarray, transpose: bool, effort: float) -> Iterator[np.ndarray | None]:
-        """What each way within this effort finds, cheapest first. None is a failure."""
-
-        def affords(plan: factors.Plan) -> bool:
-            return plan.work <= effort and plan.entries <= factors.MOST_ENTRIES
-
-        if self._groups is not None and affords(self._groups[2]):
-            yield _refined(self.matrix, self._by_groups, b, transpose)
-        if affords(self._plan):
-            yield _refined(self.matrix, self._whole, b, transpose)
-        if (affords(self._plan) or effort == math.inf) and self._reduced is not None:
-            yield self._reduced(b, transpose)
+    def solve(self, b: np.ndarray, transpose: bool, effort: float) -> np.ndarray | None:
+        """The solution, or None if it would take more than this effort, or too much memory."""
+        is_affordable = self._plan.work <= effort and self._plan.entries <= factors.MOST_ENTRIES
+        x = None
+        if is_affordable and self._by_lu is not None:
+            x = _refine(self.matrix, self._by_lu, b, transpose)
+        if x is None and (is_affordable or effort == math.inf) and self._by_reduction is not None:
+            x = self._by_reduction(b, transpose)
+        return x
 
 
-def _refined(
-    matrix: Matrix, inverse: Inverse | None, b: np.ndarray, transpose: bool
-) -> np.ndarray | None:
-    """Correct x until each state's error is the rounding of its own total of `|b|`."""
-    if inverse is None:
-        return None
+def _refine(matrix: Matrix, inverse: Inverse, b: np.ndarray, transpose: bool) -> np.ndarray | None:
+    """Solve, and correct x from its residual until only rounding is left. None if that fails.
+
+    Each state is judged at its own scale, which is its solution for `|b|`.
+    """
     x = inverse(b, transpose)
     is_one_signed = (b >= 0).all() or (b <= 0).all()
-    scale = abs(x if is_one_signed else inverse(abs(b), transpose)) + np.finfo(float).tiny / _UNIT
+    scale = abs(x if is_one_signed else inverse(abs(b), transpose)) + _DOUBLE.tiny / _ROUNDOFF
     before = 1.0
-    for _ in range(_MOST_ROUNDS):
-        if not np.isfinite(x).all():
-            break
+    while np.isfinite(x).all():  # This ends, since each correction is at most half the last.
         step = inverse(matrix.residual(x, b, transpose), transpose)
         x, share = x + step, np.max(abs(step) / scale)
-        if share * (share / before) <= _UNIT:  # The next correction would be that small.
+        if share * (share / before) <= _ROUNDOFF:  # The next correction would be that small.
             return x
         if not share <= before / 2:
-            return x if share <= _NEAR_FLOOR * _UNIT else None
+            return x if share <= _NOISE else None
         before = share
     return None
 
 
-_recent: collections.deque[tuple[list[np.ndarray], _Ways]] = collections.deque(maxlen=2)
+_recent: collections.deque[tuple[list[np.ndarray], _Eliminations]] = collections.deque(maxlen=2)
 """An evaluation, its bound and its gradient share a matrix. No answer depends on what is here."""
 
 
 def forget() -> None:
     """Release the factors that are kept."""
     _recent.clear()
-
-
-def _ways(entries: Entries, gamma: np.ndarray, leak: np.ndarray) -> tuple[list[np.ndarray], _Ways]:
-    key = [np.asarray(x) for x in (gamma, leak, *entries[::-1])]
-    for known, ways in _recent.copy():
-        if all(map(np.array_equal, key, known)):
-            return known, ways
-    return key, _Ways(Matrix.of(entries, float(gamma), leak))
 
 
 def solve(
@@ -134,11 +97,11 @@ def solve(
     effort: np.ndarray,
 ) -> tuple[np.ndarray, bool, int]:
     """The solution, whether this many multiply-adds and the memory sufficed, and their sweeps."""
-    key, ways = _ways(entries, gamma, leak)
-    x = None
-    if ways.is_regular and np.isfinite(b).all() and np.isfinite(ways.matrix.out).all():
-        answers = ways.answers(b.astype(float), bool(transpose), float(effort))
-        x = next((x for x in answers if x is not None), None)
-    if ways.entries <= _MOST_KEPT and not any(ways is kept for _, kept in _recent.copy()):
+    key = [np.asarray(x) for x in (gamma, leak, *entries[::-1])]
+    kept = next((x for known, x in _recent.copy() if all(map(np.array_equal, key, known))), None)
+    ways, x = kept or _Eliminations(Matrix.of(entries, float(gamma), leak)), None
+    if ways.is_invertible and np.isfinite(b).all() and np.isfinite(ways.matrix.out).all():
+        x = ways.solve(b.astype(float), bool(transpose), float(effort))
+    if kept is None and ways.entries <= _MOST_KEPT:
         _recent.append(([array.copy() for array in key], ways))  # XLA will reuse the originals.
     return (b, False, 0) if x is None else (x, True, ways.sweeps)
