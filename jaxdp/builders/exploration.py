@@ -11,10 +11,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdp.builders import randomness
-from jaxdp.builders.function import Step, check_results, function_mdp, trace_test
+from jaxdp.builders.function import StepFunction as Step
+from jaxdp.builders.function import function_mdp
 from jaxdp.builders.numbering import ABSENT, Numbering, Packing, look_up
 from jaxdp.builders.rows import Given, Padded, Wording, check_rows
 from jaxdp.builders.sparse import check_lists_size, sparse_mdp
+from jaxdp.builders.steps import check_results, trace_functions
 from jaxdp.core.checks import (
     MAX_STATES,
     Checks,
@@ -29,7 +31,8 @@ from jaxdp.core.checks import (
 )
 from jaxdp.core.progress import progress_bar
 from jaxdp.models.base import MDP, STATIC, model
-from jaxdp.models.rule import Results
+from jaxdp.models.step import Results
+from jaxdp.unstable.internals import eagerly
 from jaxdp.unstable.tracing import Traced, trace
 
 _BLOCK_WORDS = 2**11, 2**15, 2**19
@@ -57,7 +60,9 @@ class Simulator:
         def one(action: Array, event: Array) -> tuple[Results, Array]:
             probability, next_state, *rest = step(params, state, action, event)
             words, is_exact = self.packing.pack(self.packing.leaves(next_state, "next_state"))
-            return Results.of((probability, words, *rest, False)[:4]), is_exact
+            return Results(
+                probability, words, rest[0], jnp.asarray((*rest, False)[1], bool)
+            ), is_exact
 
         over_both = jax.vmap(jax.vmap(one, (None, 0)), (0, None))
         return over_both(
@@ -104,7 +109,9 @@ class Exploration:
 
         def by_number(function: Any) -> Any:
             def call(params: Any, number: Array, *rest: Array) -> Any:
-                return function(params, simulator.packing.unpack(self.words[number]), *rest)
+                return function(
+                    params, simulator.packing.unpack(self.words[number]), *map(jnp.int32, rest)
+                )
 
             return function and call
 
@@ -183,17 +190,14 @@ def explore(
     max_states = check_count("max_states", max_states)
     traced, packing = _trace(step, params, stacked)
     index = jax.ShapeDtypeStruct((), np.int32)
-    tests = (
-        trace_test(feasible, params, packing.like, index),
-        trace_test(terminal, params, packing.like),
-    )
+    tests = trace_functions(step, feasible, terminal, params, packing.like, index)[1:]
     simulator = Simulator(traced, *tests, packing, *sizes)
     if is_traced(simulator, params, stacked, chances):
         raise ValueError(
             "explore searches on the host, so its inputs cannot be traced. Explore once outside "
             "jit, vmap and grad, and call the result's rebuild(params) inside"
         )
-    with jax.core.eval_context():  # Now, even under the caller's jit.
+    with eagerly():  # Now, even under the caller's jit.
         first, is_exact = jax.device_get(_pack_all(packing, jax.tree.leaves(stacked)))
         if not is_exact.all():
             raise ValueError("start holds NaN")
@@ -245,7 +249,9 @@ def _trace(step: Step, params: Any, stacked: Any) -> tuple[Traced, Packing]:
     index = jax.ShapeDtypeStruct((), np.int32)
     while True:
         traced = trace(step, params, packing.like, index, index)
-        check_results(traced.program.outputs, None)
+        check_results(
+            "step", traced.program.outputs, {"probability": (), "next_state": None, "reward": ()}
+        )
         checked = functools.partial(packing.leaves, name="next_state")
         found = jax.eval_shape(checked, traced.program.outputs[1])
         dtypes = tuple(map(jnp.result_type, packing.dtypes, found))

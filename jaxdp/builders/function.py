@@ -1,14 +1,25 @@
 """A model from a function of state, action and random event."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxdp.builders.rows import Given, Padded, Wording, check_rows
 from jaxdp.builders.sparse import check_lists_size, list_fields
-from jaxdp.builders.survey import SMALL_ENTRIES, on_host, survey, table_length
+from jaxdp.builders.steps import (
+    SMALL_ENTRIES,
+    Names,
+    as_given,
+    check_on_host,
+    check_space,
+    require_passed,
+    trace_numbered,
+)
 from jaxdp.core.checks import (
     MAX_STATES,
     Checks,
@@ -22,18 +33,20 @@ from jaxdp.core.checks import (
 )
 from jaxdp.models.base import MDP
 from jaxdp.models.function import FunctionMDP
-from jaxdp.models.rule import Rule, Space, size_of
 from jaxdp.models.sparse import LIST_FIELDS, SparseMDP
-from jaxdp.unstable.tracing import Traced, snapshot, trace
+from jaxdp.models.step import Choices, NumberedStep, Step
+from jaxdp.unstable.tracing import snapshot
 
 TABLE_ENTRIES = 2**25
 """Up to this many transitions are stored by default: 400 MB in float64."""
+SHORTEN_ENTRIES = 2**20
+"""A table with fewer transitions is not worth the pass that finds how short it could be."""
 
-Step = Callable[[Any, Any, Array, Array], tuple[Input, ...]]
+StepFunction = Callable[[Any, Any, Array, Array], tuple[Input, ...]]
 
 
 def function_mdp(
-    step: Step,
+    step: StepFunction,
     params: Any = None,
     *,
     states: int | Sequence[int],
@@ -48,7 +61,7 @@ def function_mdp(
     """A model from a JAX function, the way inventory and queueing problems are written.
 
     The functions are traced afresh by each call. The model keeps what they computed then, and a
-    copy of the arrays that they read.
+    copy of the arrays that they read. States, actions and events are JAX's default integers.
 
     Args:
         step: `step(params, state, action, event) -> (probability, next_state, reward)` for one
@@ -72,47 +85,18 @@ def function_mdp(
     SparseMDP(10 states, 1 actions, up to 2 successors, float64)
     """
     space = check_space("states", states)
-    num_actions = check_count("num_actions", num_actions)
-    num_events = check_count("num_events", num_events)
-    check_function_size(size_of(space), num_actions, num_events, max_states)
-    rule = _rule(step, feasible, terminal, params, space, num_actions, num_events)
-    chance, _, reward, *_ = rule.step.program.outputs
-    dtype = precision(params, otherwise=precision(chance, reward))
+    sizes = check_count("num_actions", num_actions), check_count("num_events", num_events)
+    check_function_size(space.count, *sizes, max_states)
+    traced = trace_numbered((step, feasible, terminal), params, sizes, space, space)
     checks = Checks()
-    return from_rule(checks, rule, params, checks.start(start, rule.num_states, dtype), tabulate)
+    start = checks.start(start, space.count, precision_of(traced, params))
+    return from_step(checks, traced, params, start, Names(), tabulate)
 
 
-def from_rule(checks: Checks, rule: Rule, params: Any, start: Input, tabulate: bool | None) -> MDP:
-    """Check every transition of traced functions, and store them if `tabulate` says so."""
-    dtype = start.dtype
-    if tabulate is None:
-        tabulate = rule.num_transitions <= TABLE_ENTRIES
-    is_small = rule.num_transitions <= SMALL_ENTRIES
-    if is_small and not is_traced(rule, params):
-        fields = list_fields(on_host(rule, params, dtype, 0, rule.num_states))
-    else:
-        length = table_length(rule, params, dtype) if tabulate else 0
-        check_lists_size((rule.num_states, rule.num_actions, length), dtype)
-        fields = survey(checks, rule, params, dtype, length)
-    lists = {name: fields.pop(name, None) for name in LIST_FIELDS}
-    table = on_device(fields | {"start": start, "valid": checks.valid})
-
-    def untabulated() -> MDP:
-        return FunctionMDP(**table, params=on_device(snapshot(params)), actions=None, rule=rule)
-
-    if not tabulate:
-        return untabulated()
-    # Payoffs would double a large table, and undo its shortening, so it computes them on demand.
-    source = untabulated() if rule.pays_by_event and not is_small else None
-    return SparseMDP(**table, **on_device(lists), source=source)
-
-
-def check_space(name: str, space: Any) -> Space:
-    """Require a count or a shape."""
-    if is_traced(space):
-        check_count(name, space)
-    sizes = tuple(check_count(name, size) for size in np.ravel(space).tolist())
-    return sizes if np.ndim(space) else sizes[0]
+def precision_of(step: Step, params: Any) -> np.dtype:
+    """The float type of a step's model: that of `params`, or else that of the step's results."""
+    probability, _, reward, *_ = step.function.program.outputs
+    return precision(params, otherwise=precision(probability, reward))
 
 
 def check_function_size(
@@ -120,8 +104,8 @@ def check_function_size(
 ) -> None:
     """Refuse a model that would not fit in memory even without its table."""
     check_size(num_states, max_states)
-    # There are the expected rewards and a table of action values. A block is at least one
-    # state, with a probability, a successor and a reward for each transition, raw and checked.
+    # A solver holds two tables [S, A]: the expected rewards and the action values. It also holds
+    # at least one state's probabilities, successors and rewards, both before and after the checks.
     numbers = 2 * num_states * num_actions + 2 * 3 * num_actions * num_events
     check_memory(
         f"a model of {num_states:,} states, {num_actions:,} actions and {num_events:,} events",
@@ -129,47 +113,115 @@ def check_function_size(
     )
 
 
-def _rule(
-    step: Step,
-    feasible: Callable[..., Input] | None,
-    terminal: Callable[..., Input] | None,
+def from_step(
+    checks: Checks,
+    step: NumberedStep,
     params: Any,
-    states: Space,
-    num_actions: int,
-    num_events: int,
-) -> Rule:
-    """Trace the user's functions for one transition, and check the shapes of their results."""
-    state, index = (jax.ShapeDtypeStruct(shape, np.int32) for shape in (np.shape(states), ()))
+    start: Input,
+    names: Names,
+    tabulate: bool | None = None,
+) -> MDP:
+    """Check every transition of a traced step, and store them if `tabulate` says so."""
+    dtype = start.dtype
+    if tabulate is None:
+        tabulate = step.num_transitions <= TABLE_ENTRIES
+    is_small = step.num_transitions <= SMALL_ENTRIES
+    if is_small and not is_traced(step, params):
+        fields = list_fields(check_on_host(step, params, dtype, names, range(step.num_states)))
+    else:
+        length = _table_length(step, params, dtype) if tabulate else 0
+        check_lists_size((step.num_states, step.num_actions, length), dtype)
+        fields, passed = _check_in_blocks(step, params, dtype, length)
+        require_passed(checks, passed, step, params, dtype, names)
+    lists = {name: fields.pop(name, None) for name in LIST_FIELDS}
+    table = on_device(fields | {"start": start, "valid": checks.valid})
 
-    traced = trace(step, params, state, index, index)
-    check_results(traced.program.outputs, state.shape)
-    tests = trace_test(feasible, params, state, index), trace_test(terminal, params, state)
-    return Rule(traced, *tests, states, num_actions, num_events)
+    def untabulated() -> MDP:
+        return FunctionMDP(**table, params=on_device(snapshot(params)), actions=None, step=step)
 
-
-def trace_test(function: Callable[..., Input] | None, *args: Any) -> Traced | None:
-    """Trace `feasible` or `terminal`, if it is given."""
-    traced = None if function is None else trace(function, *args)
-    if traced is not None and getattr(traced.program.outputs, "shape", None) != ():
-        raise ValueError("terminal and feasible must each return one boolean")
-    return traced
-
-
-def check_results(results: Any, state_shape: tuple[int, ...] | None, name: str = "step") -> None:
-    """Check what a step returns. With no `state_shape`, the next state is left to the caller."""
-    wanted = f"{name} must return (probability, next_state, reward)"
-    if not isinstance(results, Sequence) or len(results) not in (3, 4):
-        raise ValueError(f"{wanted}, and optionally done")
-    found = tuple(map(shape_of, results))
-    shapes = ((), found[1] if state_shape is None else state_shape, (), ())[: len(results)]
-    if found != shapes:
-        raise ValueError(f"{wanted} of shapes {shapes}, found {found}")
+    if not tabulate:
+        return untabulated()
+    # Only sampling and saving need each transition's own reward. Storing those would double a large
+    # table and keep its entries from being merged, so the function computes them when asked.
+    source = untabulated() if step.pays_by_event and not is_small else None
+    return SparseMDP(**table, **on_device(lists), source=source)
 
 
-def shape_of(result: Any) -> tuple[int, ...] | None:
-    """The shape of an array, or of a list of arrays stacked. None for anything else."""
-    if not isinstance(result, Sequence):
-        return getattr(result, "shape", None)
-    shapes = set(map(shape_of, result))
-    inner = shapes.pop() if len(shapes) == 1 else None
-    return None if inner is None else (len(result), *inner)
+def _block(step: NumberedStep, params: Any, numbers: Array, dtype: np.dtype) -> Given:
+    """The transitions of these states, in a form that is safe to differentiate."""
+    terminal, feasible = step.choices(params, step.states.state(numbers[:, None]), step.actions)
+    used = feasible & ~terminal if step.has_choices else None
+    results = step.rows(params, numbers, step.actions, used)
+    return as_given(results, Choices(terminal[:, 0], feasible), dtype, step.pays_by_event)
+
+
+@functools.partial(jax.jit, static_argnames=("dtype", "length"))
+def _check_in_blocks(
+    step: NumberedStep, params: Any, dtype: np.dtype, length: int
+) -> tuple[dict[str, Any], Array]:
+    """The model's fields, with lists of this `length`, and whether each state's block is valid."""
+
+    def compute(numbers: Array) -> tuple[dict[str, Any], Array]:
+        checks, given = Checks(), _block(step, params, numbers, dtype)
+        grouping = Padded(step.num_events)
+        rows = check_rows(checks, grouping, given, Wording(), num_states=step.targets.count)
+        if length == 0 or step.num_transitions > SMALL_ENTRIES:
+            rows = rows._replace(payoffs=None, done_probabilities=None)
+        fields = list_fields(rows)
+        lists = _shorten(fields["successors"], fields["probabilities"], fields["done"], length)
+        fields["successors"], fields["probabilities"] = lists
+        fields["reward_error"] = jnp.broadcast_to(fields["reward_error"], numbers.shape)
+        return fields, jnp.broadcast_to(checks.valid, numbers.shape)
+
+    fields, passed = step.in_blocks(compute, step.num_actions)
+    return fields | {"reward_error": fields["reward_error"].max()}, passed
+
+
+def _table_length(step: NumberedStep, params: Any, dtype: np.dtype) -> int:
+    """How many successors to store for each state and action.
+
+    An unbounded draw, such as a demand, is usually cut off far into its tail. All the last events
+    then lead to one state, such as the empty shelf, and can share one entry.
+    """
+    if step.num_transitions < SHORTEN_ENTRIES or is_traced(step, params):
+        return step.num_events
+
+    def length(stride: int) -> int:
+        needed = _needed_length(step, params, dtype, stride)
+        return step.num_events if is_traced(needed) else int(needed)
+
+    try:
+        check_lists_size((step.num_states, step.num_actions, step.num_events), dtype)
+    except ValueError:
+        # A pass over so many transitions is slow, and a sample of the states may already show that
+        # not even the shortened table fits.
+        stride = min(step.num_states, step.num_transitions // SHORTEN_ENTRIES)
+        check_lists_size((step.num_states, step.num_actions, length(stride)), dtype)
+    return length(1)
+
+
+@functools.partial(jax.jit, static_argnames=("dtype", "stride"))
+def _needed_length(step: NumberedStep, params: Any, dtype: np.dtype, stride: int) -> Array:
+    """How many entries every `stride`-th state needs, if the last events share one."""
+
+    def compute(numbers: Array) -> Array:
+        successors = _block(step, params, stride * numbers, dtype).next_states
+        counts = jnp.arange(1, step.num_events + 1, dtype=jnp.int32)[None, None]
+        return jnp.where(successors != successors[..., -1:], counts, 0).max((1, 2))
+
+    return 1 + step.in_blocks(compute, step.num_actions, count=step.num_states // stride).max()
+
+
+def _shorten(
+    successors: Array, probabilities: Array, ending: Array | None, length: int
+) -> tuple[Any, Any]:
+    """Keep `length` entries, the last of which stands for all the events from there on."""
+    if length == 0:
+        return None, None
+    if length == len(successors):
+        return successors, probabilities
+    head, tail = jnp.split(probabilities, [length - 1])
+    merged = jnp.concatenate([head, tail.sum(0, keepdims=True)])
+    # That long sum may round more than the error bound allows a short row, so scale the row again.
+    mass = merged.sum(0, keepdims=True) + (0 if ending is None else ending[None])
+    return successors[:length], merged / jnp.where(mass > 0, mass, 1)

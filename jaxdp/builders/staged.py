@@ -10,17 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxdp.builders.function import (
-    TABLE_ENTRIES,
-    check_function_size,
+from jaxdp.builders.function import TABLE_ENTRIES, check_function_size, from_step
+from jaxdp.builders.rows import Given, Padded, Wording, check_rows
+from jaxdp.builders.steps import (
+    SMALL_ENTRIES,
+    Function,
+    Names,
     check_results,
     check_space,
-    from_rule,
-    shape_of,
-    trace_test,
+    require_passed,
+    trace_numbered,
 )
-from jaxdp.builders.rows import Given, Padded, Wording, check_rows
-from jaxdp.builders.survey import SMALL_ENTRIES, describe
 from jaxdp.core.checks import (
     MAX_STATES,
     Checks,
@@ -37,19 +37,20 @@ from jaxdp.core.checks import (
 )
 from jaxdp.core.reductions import peaks
 from jaxdp.models.base import MDP
-from jaxdp.models.chance import Chance
-from jaxdp.models.decision import ComputedMoves, Moves, Returned
-from jaxdp.models.exogenous import Exogenous
+from jaxdp.models.chance import Chance, Exogenous
+from jaxdp.models.decision import ComputedMoves, Moves
 from jaxdp.models.rows import mean_reward
-from jaxdp.models.rule import Rule, Space, Stage, size_of
 from jaxdp.models.staged import StagedMDP, read_moves
+from jaxdp.models.step import NumberedStep, Space
+from jaxdp.unstable.internals import eagerly
 from jaxdp.unstable.tracing import snapshot, trace
 
-_INDEX = jax.ShapeDtypeStruct((), np.int32)
+_DECIDE = Names("decide", result="afterstate", space="afterstates", has_events=False)
+_CHANCE = Names("chance", source="afterstate", has_actions=False)
 
 
 def staged_mdp(
-    decide: Callable[[Any, Array, Array], tuple[Input, Input]],
+    decide: Callable[[Any, Array, Array], tuple[Input, ...]],
     params: Any = None,
     *,
     states: int | Sequence[int],
@@ -70,7 +71,8 @@ def staged_mdp(
 
     Args:
         decide: `decide(params, state, action) -> (afterstate, reward)`. A reward of `-inf` marks
-            the action unavailable.
+            the action unavailable. A third result, `done`, ends the episode after the reward: the
+            afterstate is then ignored, and no chance follows.
         params: a pytree of numbers. Put here whatever is swept or differentiated.
         states: a count, or a shape: then a state is an integer vector, numbered in C order.
         num_actions: actions run from 0.
@@ -95,42 +97,36 @@ def staged_mdp(
     space = check_space("states", states)
     middle = space if afterstates is None else check_space("afterstates", afterstates)
     num_actions = check_count("num_actions", num_actions)
-    check_staged_size(size_of(space), num_actions, max_states)
+    check_staged_size(space.count, num_actions, max_states)
     if (chance is None) != (num_events is None):
         raise ValueError("chance and num_events must be given together")
     if num_events is not None:
         num_events = check_count("num_events", num_events)
-        check_function_size(size_of(middle), 1, num_events, max_states)
+        check_function_size(middle.count, 1, num_events, max_states)
     if chance is None and middle != space:
         raise ValueError(
-            f"without chance the afterstate is the next state, so afterstates must be {space}, "
-            f"found {middle}"
+            "without chance the afterstate is the next state, so afterstates must be "
+            f"{space.extent}, found {middle.extent}"
         )
 
-    # Each trace captures only the parameters that it reads. A decision that reads no traced one is
-    # then concrete, and is computed once, even if the chance changes with every period.
+    # The functions close over `params`, so that each trace captures only the ones that it reads.
+    # A decision that reads no traced one is then concrete, and is computed once, even if the chance
+    # changes with every period.
     params = on_device(snapshot(params))
-    decide, feasible, terminal, chance = (  # type: ignore[assignment]
-        f and functools.partial(_with, f, params) for f in (decide, feasible, terminal, chance)
-    )
-    rule = _decision_rule(decide, feasible, terminal, space, middle, num_actions)
-    returns, draw = [rule.step.program.outputs[1]], None
-    if chance is not None:
-        draw = trace(lambda _, y, __, e: chance(_, y, e), None, _like(middle), _INDEX, _INDEX)
-        check_results(draw.program.outputs, np.shape(space), "chance")
-        returns += draw.program.outputs[:3:2]
+    deciding = _trace_decision(decide, feasible, terminal, params, num_actions, space, middle)
+    returns, drawing = [deciding.function.program.outputs[2]], None
+    if chance is not None and num_events is not None:
+        functions = (lambda _, after, __, event: chance(params, after, event)), None, None
+        drawing = trace_numbered(functions, None, (1, num_events), middle, space, "chance")
+        returns += drawing.function.program.outputs[:3:2]
     dtype = precision(params, exogenous, otherwise=precision(returns))
 
     checks = Checks()
-    start = checks.start(start, size_of(space), dtype)
-    last = _exogenous(checks, exogenous, int(np.ravel(space)[-1]), dtype)
-    decided = _decided(checks, ComputedMoves(rule, dtype), draw is not None)
-    rows = None
-    if draw is not None and num_events is not None:
-        stage = Stage("chance", "afterstate", space)
-        drawing = Rule(draw, None, None, middle, 1, num_events, stage)
-        rows = _drawn(checks, drawing, decided.reached, dtype)
-    return _assemble(checks, start, decided, rows, last)
+    start = checks.start(start, space.count, dtype)
+    last = _check_exogenous(checks, exogenous, space.sizes[-1], dtype)
+    decision = _check_decision(checks, ComputedMoves(deciding, dtype), drawing is not None)
+    rows = None if drawing is None else _check_chance(checks, drawing, decision.reached, dtype)
+    return _assemble(checks, start, decision, rows, last)
 
 
 def from_stages(after: Input, rewards: Input, mask: Input, chance: MDP, exogenous: Input) -> MDP:
@@ -141,8 +137,8 @@ def from_stages(after: Input, rewards: Input, mask: Input, chance: MDP, exogenou
     checks.require(abs(rewards) < np.inf, lambda s, a: f"state {s} pays {rewards[s, a]}")
     paid = namespace(rewards).where(mask, rewards, -np.inf)
     moves = Moves(paid.T, np.where(mask, after, size).T.astype(np.int32))
-    last = _exogenous(checks, exogenous, len(exogenous), chance.dtype)
-    return _assemble(checks, chance.start, _Decided(moves, np.zeros(size, bool)), chance, last)
+    last = _check_exogenous(checks, exogenous, len(exogenous), chance.dtype)
+    return _assemble(checks, chance.start, _Decision(moves, np.zeros(size, bool)), chance, last)
 
 
 def check_staged_size(num_states: int, num_actions: int, max_states: int = MAX_STATES) -> None:
@@ -154,37 +150,110 @@ def check_staged_size(num_states: int, num_actions: int, max_states: int = MAX_S
     )
 
 
-def _with(function: Callable[..., Any], params: Any, _: None, *args: Any) -> Any:
-    return function(params, *args)
+def _trace_decision(
+    decide: Function,
+    feasible: Function | None,
+    terminal: Function | None,
+    params: Any,
+    num_actions: int,
+    states: Space,
+    afterstates: Space,
+) -> NumberedStep:
+    """Trace the first stage as a step whose only event is certain."""
+
+    def step(_: None, state: Array, action: Array, _event: Array) -> tuple[Input, ...]:
+        results = decide(params, state, action)
+        check_results("decide", results, {"afterstate": np.shape(afterstates.extent), "reward": ()})
+        return 1.0, *results
+
+    def with_params(test: Function | None) -> Function | None:
+        return None if test is None else lambda _, *args: test(params, *args)
+
+    functions = step, with_params(feasible), with_params(terminal)
+    return trace_numbered(functions, None, (num_actions, 1), states, afterstates)
 
 
-def _like(space: Space) -> jax.ShapeDtypeStruct:
-    return _INDEX.update(shape=np.shape(space))
+class _Decision(NamedTuple):
+    """A checked decision. Only a model with chance needs the last three fields."""
+
+    moves: Moves | ComputedMoves
+    terminal: Input
+    least: Input = 0.0
+    """Its smallest reward."""
+    most: Input = 0.0
+    """Its largest reward."""
+    reached: Input = None
+    """`[Y]`, the afterstates that some action leads to."""
 
 
-def _decision_rule(
-    decide: Any, feasible: Any, terminal: Any, space: Space, middle: Space, num_actions: int
-) -> Rule:
-    """Trace the functions of the first stage, and check the shapes of their results."""
-    state, shapes = _like(space), (np.shape(middle), ())
-
-    def checked(*args: Any) -> tuple[Array, Array]:
-        results = decide(*args)
-        if not isinstance(results, Sequence) or len(results) != len(shapes):
-            raise ValueError("decide must return (afterstate, reward)")
-        afterstate, reward = jax.tree.map(jnp.asarray, tuple(results))
-        if (found := (shape_of(afterstate), shape_of(reward))) != shapes:
-            raise ValueError(
-                f"decide must return (afterstate, reward) of shapes {shapes}, found {found}"
-            )
-        return jnp.asarray(afterstate), reward
-
-    tests = trace_test(feasible, None, state, _INDEX), trace_test(terminal, None, state)
-    traced = trace(checked, None, state, _INDEX)
-    return Rule(traced, *tests, space, num_actions, 1, Stage("decide", "state", middle))
+def _check_decision(checks: Checks, computed: ComputedMoves, has_chance: bool) -> _Decision:
+    """Check every state and action, and store their moves if those fit."""
+    step = computed.step
+    if step.num_transitions <= SMALL_ENTRIES and not is_traced(step):  # NumPy compiles nothing.
+        with eagerly():
+            moves, terminal = jax.device_get(_compute_tables(computed))
+        least, most = _reward_range(moves)
+        reached = np.zeros(step.targets.count + 1, bool)
+        reached[moves.after] = True
+        decision = _Decision(moves, terminal, least.min(), most.max(), reached[:-1])
+        passed = np.isfinite(most)
+    else:
+        decision, passed = _check_in_blocks(computed, has_chance)
+    require_passed(checks, passed, step, None, computed.dtype, _DECIDE)
+    return decision
 
 
-def _exogenous(checks: Checks, given: Input, size: int, dtype: np.dtype) -> Exogenous | None:
+def _reward_range(moves: Moves) -> tuple[Input, Input]:
+    """Each state's least and greatest reward. The greatest is finite only if the state is valid."""
+    xp, paid = namespace(moves), moves.paid
+    is_valid = (paid < np.inf) & (moves.after >= 0)
+    return xp.where(paid > -np.inf, paid, np.inf).min(0), xp.where(is_valid, paid, np.inf).max(0)
+
+
+def _terminal_states(step: NumberedStep) -> Array:
+    states = step.states.state(jnp.arange(step.num_states, dtype=jnp.int32))
+    return step.choices(None, states, jnp.zeros(1, jnp.int32)).terminal
+
+
+@jax.jit
+def _compute_tables(computed: ComputedMoves) -> tuple[Moves, Array]:
+    return computed.moves(), _terminal_states(computed.step)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _check_in_blocks(computed: ComputedMoves, has_chance: bool) -> tuple[_Decision, Array]:
+    """The decision, and whether each state is valid."""
+    step = computed.step
+    moves = computed.moves() if step.num_transitions <= TABLE_ENTRIES else computed
+    least, most = read_moves(_reward_range, lax.stop_gradient(moves), (), 0, step.num_states)
+    decision = _Decision(moves, _terminal_states(step))
+    if has_chance:
+
+        def mark(action: Array, reached: Array) -> Array:
+            return reached.at[moves.restrict(jnp.full(len(most), action)).after].set(True)
+
+        reached = lax.fori_loop(0, step.num_actions, mark, jnp.zeros(step.targets.count + 1, bool))
+        decision = decision._replace(least=least.min(), most=most.max(), reached=reached[:-1])
+    return decision, jnp.isfinite(most)
+
+
+def _check_chance(checks: Checks, step: NumberedStep, reached: Input, dtype: np.dtype) -> MDP:
+    """The chance as a model with one action for each afterstate.
+
+    It may return anything at an afterstate that no decision leads to, so those are made terminal.
+    """
+    if is_traced(reached) or not np.all(reached):
+        unreached = ~as_array("reached", reached).reshape(step.states.sizes)
+
+        def is_unreached(_: None, afterstate: Array) -> Array:
+            return jnp.asarray(unreached)[tuple(jnp.atleast_1d(afterstate))]
+
+        afterstate = step.function.program.arguments[1]
+        step = dataclasses.replace(step, terminal=trace(is_unreached, None, afterstate))
+    return from_step(checks, step, None, np.zeros(step.num_states, dtype), _CHANCE)
+
+
+def _check_exogenous(checks: Checks, given: Input, size: int, dtype: np.dtype) -> Exogenous | None:
     """The last stage, for a coordinate with so many values."""
     if given is None:
         return None
@@ -198,34 +267,26 @@ def _exogenous(checks: Checks, given: Input, size: int, dtype: np.dtype) -> Exog
     return Exogenous(checked.probabilities[:, 0])
 
 
-class _Decided(NamedTuple):
-    """A checked decision."""
-
-    decision: Moves | ComputedMoves
-    terminal: Input
-    least: Input = 0.0
-    most: Input = 0.0
-    """The range of its rewards. Only a model whose chance pays too needs it."""
-    reached: Input = None
-    """`[Y]`, the afterstates that some action leads to."""
-
-
 def _assemble(
-    checks: Checks, start: Input, decided: _Decided, rows: Any, exogenous: Exogenous | None
+    checks: Checks, start: Input, decision: _Decision, rows: Any, exogenous: Exogenous | None
 ) -> MDP:
     """A model from its checked stages. `rows` is the chance, as one action for each afterstate."""
     error = np.zeros((), start.dtype)
     if rows is not None:
-        numbers = decided.least, decided.most, rows.rewards, rows.reward_error, rows.row_length
+        numbers = decision.least, decision.most, rows.rewards, rows.reward_error, rows.row_length
         error = (_traced_error if is_traced(numbers) else _reward_error)(*numbers)
     chance = None if rows is None else Chance(rows)
     count = len(start) if rows is None else rows.num_states
-    fields: Any = start, decided.terminal, checks.valid, error, decided.decision, count
+    fields: Any = start, decision.terminal, checks.valid, error, decision.moves, count
     return on_device(StagedMDP(*fields, chance=chance, exogenous=exogenous))
 
 
 def _reward_error(least: Input, most: Input, later: Input, own: Input, length: int) -> Input:
-    """Chance's `own`, and that of the most that can cancel: the lesser of a gain and a loss."""
+    """Bound the rounding in the sum of a decision's reward and the `later` reward of chance.
+
+    Chance's reward has its `own` rounding. More arises where one stage gains and the other loses,
+    and what cancels there is at most the smaller of the two.
+    """
     xp = namespace(least, most, later, own)
     later = xp.asarray(later)
     fall, rise = (-later.min(), later.max()) if xp is np else peaks(-later, later)
@@ -234,101 +295,7 @@ def _reward_error(least: Input, most: Input, later: Input, own: Input, length: i
     return xp.asarray(own) + mean_reward(0 * both, 2 * both, length + 1)[1]
 
 
-@functools.partial(jax.jit, static_argnums=4)  # So that a model for each period is traced quickly.
+@functools.partial(jax.jit, static_argnums=4)  # Every period's model then reuses one trace.
 def _traced_error(*numbers: Any) -> Array:
     least, most, later, own = lax.stop_gradient(numbers[:4])
     return _reward_error(least, most, later, own, numbers[4])
-
-
-def _decided(checks: Checks, computed: ComputedMoves, has_chance: bool) -> _Decided:
-    """Check every pair, by NumPy if they are few and concrete, and store them if they fit."""
-    rule = computed.rule
-    if rule.num_transitions <= SMALL_ENTRIES and not is_traced(rule):
-        returned = _on_host(computed, 0, rule.num_states)
-        moves = returned.moves(rule)
-        paid, after = moves.paid, moves.after
-        reached = np.bincount(after.ravel(), minlength=size_of(rule.targets) + 1)[:-1] > 0
-        return _Decided(moves, returned.terminal, paid[paid > -np.inf].min(), paid.max(), reached)
-    decided, passed = _survey(computed, has_chance)
-    if is_traced(passed):
-        checks.require(passed, str)
-    elif not (passed := np.asarray(passed)).all():
-        state, computed = int(passed.argmin()), lax.stop_gradient(computed)
-        if not is_traced(computed):
-            _on_host(computed, state, 1)
-        raise ValueError(f"decide is invalid at {describe(rule, state)}")
-    return decided
-
-
-_returned = jax.jit(ComputedMoves.returned, static_argnums=2)
-
-
-@np.errstate(invalid="ignore")  # Pairs that are not used may compute anything.
-def _on_host(computed: ComputedMoves, begin: int, size: int) -> Returned:
-    """The results for a run of states of a concrete decision. Raises their first fault."""
-    with jax.core.eval_context():  # Now, even under the caller's jit.
-        returned = jax.device_get(_returned(computed, np.int32(begin), size))
-    rule, require = computed.rule, Checks().require
-    moves = returned.moves(rule)
-    paid, after = moves.paid, moves.after
-
-    def at(s: int, a: int) -> str:
-        return f"at {describe(rule, begin + s)}, action {a}"
-
-    require(
-        np.inf > paid.T,
-        lambda s, a: f"decide must return a finite reward or -inf, found {paid[a, s]} {at(s, a)}",
-    )
-    require(
-        after.T >= 0,
-        lambda s, a: (
-            f"decide returns afterstate {returned.afterstate[a, s]} {at(s, a)}, which is outside "
-            f"afterstates={rule.targets}"
-        ),
-    )
-    require(
-        (paid > -np.inf).any(0),
-        lambda s: (
-            f"{describe(rule, begin + s)} has no available action: feasible, or rewards of -inf "
-            "from decide, rule out all of them. Allow one, or mark the state terminal"
-        ),
-    )
-    return returned
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _survey(computed: ComputedMoves, has_chance: bool) -> tuple[_Decided, Array]:
-    """The decision, and for each state whether it passed the checks of `_on_host`."""
-    rule, count = computed.rule, size_of(computed.rule.targets)
-    decision = computed.moves() if rule.num_transitions <= TABLE_ENTRIES else computed
-
-    def extremes(moves: Moves) -> tuple[Array, Array]:
-        paid = lax.stop_gradient(moves.paid)
-        most = jnp.where((paid < jnp.inf) & (moves.after >= 0), paid, jnp.inf).max(0)
-        return jnp.where(paid > -jnp.inf, paid, jnp.inf).min(0), most
-
-    least, most = read_moves(extremes, lax.stop_gradient(decision), (), 0, rule.num_states)
-    first = jnp.zeros((1, 1), jnp.int32)
-    terminal = computed.returned(0, rule.num_states, first).terminal
-    decided = _Decided(decision, terminal)
-    if has_chance:
-
-        def mark(action: Array, reached: Array) -> Array:
-            return reached.at[decision.restrict(jnp.full(len(most), action)).after].set(True)
-
-        reached = lax.fori_loop(0, rule.num_actions, mark, jnp.zeros(count + 1, bool))
-        decided = _Decided(decision, terminal, least.min(), most.max(), reached[:-1])
-    return decided, jnp.isfinite(most)
-
-
-def _drawn(checks: Checks, rule: Rule, reached: Input, dtype: np.dtype) -> MDP:
-    """The checked chance. It may return anything at an afterstate that no decision leads to."""
-    if is_traced(reached) or not np.all(reached):
-        unreached = ~as_array("reached", reached).reshape(rule.states)
-
-        def is_unreached(_: None, afterstate: Array) -> Array:
-            return jnp.asarray(unreached)[tuple(jnp.atleast_1d(afterstate))]
-
-        test = trace(is_unreached, None, _like(rule.states))
-        rule = dataclasses.replace(rule, terminal=test)
-    return from_rule(checks, rule, None, np.zeros(rule.num_states, dtype), None)

@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxdp.builders.function import function_mdp
 from jaxdp.builders.staged import staged_mdp
-from jaxdp.builders.survey import SMALL_ENTRIES
+from jaxdp.builders.steps import SMALL_ENTRIES
 from jaxdp.core.checks import Input, as_array, check_count, check_shape
 from jaxdp.envs._parameters import check_finite
 from jaxdp.models.base import MDP

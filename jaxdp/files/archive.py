@@ -4,8 +4,8 @@ Format 1 holds `format_version`, `kind`, `states`, `actions`, and each field of 
 under its own name. A field that is None is left out, so adding an optional field keeps the format.
 Renaming or reshaping one is a new format, and needs a migration here.
 
-A class that can be written so declares its `kind` as `saved_as`, and lives in the module of that
-name in `jaxdp.models`. Any other is written as its transitions. A field that is itself of such a
+A class that can be written so declares its `kind` as `saved_as`, and lives in a module of
+`jaxdp.models`. Any other is written as its transitions. A field that is itself of such a
 class is written in the same way, with its name and a dot before each key.
 """
 
@@ -106,8 +106,8 @@ def _rebuild(arrays: Any) -> Labelled:
 
 
 def _class_of(kind: str) -> Any:
-    if kind in {module.name for module in pkgutil.iter_modules(models.__path__)}:
-        for member in vars(importlib.import_module(f"{models.__name__}.{kind}")).values():
+    for module in pkgutil.iter_modules(models.__path__):
+        for member in vars(importlib.import_module(f"{models.__name__}.{module.name}")).values():
             if isinstance(member, type) and kind_of(member) == kind:
                 return member
     raise ValueError(f"it holds a model of the unknown kind {kind!r}; upgrade jaxdp")

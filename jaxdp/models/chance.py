@@ -1,26 +1,36 @@
-"""The second stage of a staged model: a random event, which does not see the action."""
+"""The two random stages of a staged model, neither of which sees the action.
+
+`Chance` is an event that follows the decision, and `Exogenous` is a Markov coordinate that is drawn
+last of all.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxdp.core.reductions import first_best, pick, top, total
+from jaxdp.core.reductions import first_best, full_precision, pick, top, total
 from jaxdp.models.base import model
+from jaxdp.models.outcomes import Outcomes
 from jaxdp.models.sparse import SparseMDP, gather
 
 Through = Callable[[Array], Array]
 
 
 class Centred(NamedTuple):
-    """A random value, as one of its likeliest outcomes and the mean of `through(value - that)`.
+    """A random value, described by its likeliest outcome and by how it differs from that.
 
-    Differences taken stage by stage add up to the whole step's, and their sizes to no less.
+    Subtracting before averaging keeps the rounding as small as the differences between values.
+    The stages' differences add up to that of the whole step. If `through` is a size, such as `abs`,
+    their sum is at least the size of the whole step's difference.
     """
 
     centre: Array
+    """The value of the likeliest outcome."""
     drift: Array
+    """The mean of `through(value - centre)`."""
 
 
 @model
@@ -38,7 +48,7 @@ class Chance:
         rows = self.rows
         if isinstance(rows, SparseMDP):
             return read(rows.successors[:, 0], rows.probabilities[:, 0])
-        return rows.rule.in_blocks(lambda y: read(*(x[:, 0].T for x in rows.lists(y))), 1)
+        return rows.step.in_blocks(lambda y: read(*(x[:, 0].T for x in rows.lists(y))), 1)
 
     def expect(self, value: Array) -> Array:
         return self._over_rows(lambda states, p: total(p * gather(value, states)))
@@ -53,3 +63,46 @@ class Chance:
 
     def largest(self, value: Array) -> Array:
         return self._over_rows(lambda states, p: top(jnp.where(p > 0, value[states], -jnp.inf)))
+
+
+@model
+class Exogenous:
+    """Draws the state's last coordinate anew. Each method maps values `[S]` to values `[S]`."""
+
+    matrix: Array
+    """`[Z, Z]`, or `[1, Z]` if the draw does not depend on the old coordinate."""
+
+    saved_as = "exogenous"
+
+    @property
+    def length(self) -> int:
+        return self.matrix.shape[-1]
+
+    def _spread(self, table: Array) -> Array:
+        return jnp.broadcast_to(table, (len(table), self.length)).ravel()
+
+    def expect(self, value: Array) -> Array:
+        precision = full_precision(self.matrix)
+        grid = value.reshape(-1, self.length)
+        return self._spread(jnp.matmul(grid, self.matrix.T, precision=precision))
+
+    def centred(self, value: Array, through: Through) -> Centred:
+        grid = value.reshape(-1, self.length)
+        centre = grid[:, first_best(self.matrix.T)]
+        drift = (self.matrix[None] * through(grid[:, None] - centre[..., None])).sum(-1)
+        return Centred(self._spread(centre), self._spread(drift))
+
+    def largest(self, value: Array) -> Array:
+        grid = value.reshape(-1, 1, self.length)
+        return self._spread(jnp.where(self.matrix[None] > 0, grid, -jnp.inf).max(-1))
+
+    def follow(self, before: Outcomes) -> Outcomes:
+        """Split each outcome `[A, K]` into one for each draw. No draw follows one that is done."""
+        old = before.next_state % self.length
+        chances = self.matrix[jnp.minimum(old, len(self.matrix) - 1)]
+        state, probability, reward, done = (x[..., None] for x in before)
+        drawn = np.arange(self.length, dtype=np.int32)[None, None]
+        state = jnp.where(done, state, state - old[..., None] + drawn)
+        probability = probability * jnp.where(done, (drawn == 0).astype(chances.dtype), chances)
+        spread = jnp.broadcast_arrays(state, probability, reward, done)
+        return Outcomes(*(x.reshape(len(x), -1) for x in spread))

@@ -1,18 +1,20 @@
-"""The first stage of a staged model: an action pays a reward and leads to an afterstate."""
+"""The first stage of a staged model: an action pays a reward and leads to an afterstate.
+
+A decision is a step with one event. `Moves` stores it, and `ComputedMoves` computes it when asked.
+"""
 
 import dataclasses
-import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxdp.core.checks import Input, namespace
+from jaxdp.core.checks import Input
 from jaxdp.core.reductions import pick
 from jaxdp.models.base import STATIC, model
-from jaxdp.models.rule import Rule, size_of
+from jaxdp.models.step import NumberedStep
 
 
 @model
@@ -20,9 +22,12 @@ class Moves:
     """A decision as tables, `[A, S]`."""
 
     paid: Input
-    """`-inf` where the action is unavailable."""
+    """The rewards: `-inf` where the action is unavailable."""
     after: Input
-    """One past the last afterstate where the action is unavailable or the state is terminal."""
+    """The afterstates. Where there is none, because the action is unavailable or done or the state
+    is terminal, this is one past the last afterstate."""
+    done: Input = None
+    """Where the action ends the episode, if any can."""
 
     saved_as = "decision"
 
@@ -30,108 +35,85 @@ class Moves:
     def num_actions(self) -> int:
         return self.paid.shape[-2]
 
+    @property
+    def may_end(self) -> bool:
+        """Whether the tables include `done`."""
+        return self.done is not None
+
     def moves(self) -> "Moves":
         """The whole tables."""
         return self
 
     def block(self, begin: Array | int, size: int) -> "Moves":
-        """Those of a run of states."""
+        """The tables of `size` states, from `begin` on."""
         return jax.tree.map(lambda table: lax.dynamic_slice_in_dim(table, begin, size, 1), self)
 
     def restrict(self, action: Array) -> "Moves":
-        """Those of one action in each state."""
+        """The tables of one action in each state."""
         return jax.tree.map(lambda table: pick(table, action)[None], self)
-
-
-class Returned(NamedTuple):
-    """What the user's functions say of some states and actions."""
-
-    afterstate: Input
-    reward: Input
-    allowed: Input
-    terminal: Input
-
-    @property
-    def available(self) -> Input:
-        """`[A, n]`, before terminal states with no action are given them all."""
-        return self.allowed & (self.reward != -np.inf)
-
-    @property
-    def used(self) -> Input:
-        """`[A, n]`, the pairs whose results count."""
-        return self.available & ~self.terminal[None]
-
-    def moves(self, rule: Rule) -> Moves:
-        """As tables. The afterstate is -1 where it does not exist."""
-        xp, available = namespace(*self), self.available
-        if rule.terminal is not None:
-            available = available | (self.terminal & ~available.any(0))[None]
-        paid = xp.where(available, xp.where(self.terminal[None], 0, self.reward), -np.inf)
-        return Moves(paid, xp.where(self.used, rule.number(self.afterstate), size_of(rule.targets)))
-
-
-def _returned(dtype: np.dtype, rule: Rule, states: Array, actions: Array) -> Returned:
-    """The results for states `[n]` or `[A, n]` by number, and actions `[A, 1]` or `[A, n]`."""
-
-    def each(function: Any) -> Any:
-        def one(number: Array, action: Array) -> Any:
-            return function(None, rule.state(number), action)
-
-        def row(numbers: Array, actions: Array) -> Any:
-            is_shared = len(actions) == 1
-            return jax.vmap(one, (0, None if is_shared else 0))(
-                numbers, actions[0] if is_shared else actions
-            )
-
-        return jax.vmap(row, (0 if states.ndim == 2 else None, 0))(states, actions)
-
-    afterstate, reward = each(rule.step)
-    allowed = jnp.ones(reward.shape, bool) if rule.feasible is None else each(rule.feasible) != 0
-    terminal = jnp.zeros(reward.shape[1:], bool)
-    if rule.terminal is not None and states.ndim == 1:
-        ends = rule.terminal
-        terminal = jax.vmap(lambda number: ends(None, rule.state(number)))(states) != 0
-    return Returned(jnp.asarray(afterstate), reward.astype(dtype), allowed, terminal)
-
-
-returned = jax.custom_jvp(_returned, nondiff_argnums=(0,))
-
-
-@returned.defjvp
-def _slope(dtype: np.dtype, primals: Any, tangents: Any) -> tuple[Returned, Returned]:
-    """A pair that is not used takes the slope of one that is, since its own may be NaN."""
-    rule, states, actions = primals
-    results = returned(dtype, *primals)
-    used = results.used
-    spread = (jnp.broadcast_to(x, used.shape) for x in (states, actions))
-    pairs = [jnp.where(used, x, x.ravel()[used.argmax()]) for x in spread]
-    slope = jax.jvp(lambda rule: _returned(dtype, rule, *pairs).reward, (rule,), tangents[:1])[1]
-    still = jax.tree.map(jax.custom_derivatives.zero_from_primal, results)
-    return results, still._replace(reward=slope)
 
 
 @model
 class ComputedMoves:
     """A decision that is too large to store. It has the methods of `Moves`."""
 
-    rule: Rule
+    step: NumberedStep
     dtype: np.dtype = dataclasses.field(metadata=STATIC)
 
     @property
     def num_actions(self) -> int:
-        return self.rule.num_actions
+        return self.step.num_actions
 
-    def returned(self, begin: Array | int, size: int, actions: Array | None = None) -> Returned:
-        """The unchecked results for a run of states, by default under every action."""
-        numbers = functools.partial(jnp.arange, dtype=jnp.int32)
-        actions = numbers(self.num_actions)[:, None] if actions is None else actions
-        return returned(self.dtype, self.rule, begin + numbers(size), actions)
+    @property
+    def may_end(self) -> bool:
+        return self.step.may_end
 
     def moves(self) -> Moves:
-        return self.block(0, self.rule.num_states)
+        return self.block(0, self.step.num_states)
 
-    def block(self, begin: Array | int, size: int, actions: Array | None = None) -> Moves:
-        return self.returned(begin, size, actions).moves(self.rule)
+    def block(self, begin: Array | int, size: int) -> Moves:
+        numbers = begin + jnp.arange(size, dtype=jnp.int32)
+        return _tabulate(self, numbers, self.step.actions.T)
 
     def restrict(self, action: Array) -> Moves:
-        return self.block(0, self.rule.num_states, action[None].astype(jnp.int32))
+        numbers = jnp.arange(self.step.num_states, dtype=jnp.int32)
+        return _tabulate(self, numbers, action[None].astype(jnp.int32))
+
+
+@jax.custom_jvp
+def _tabulate(decision: ComputedMoves, numbers: Array, actions: Array) -> Moves:
+    """The moves of states `[n]`, under actions `[A, 1]` or `[1, n]`.
+
+    They are not checked: an afterstate that does not exist has the number -1.
+    """
+    step = decision.step
+    states = step.states.state(numbers[None])
+    results = step.results(None, states, actions, jnp.zeros((1, 1), jnp.int32))
+    terminal, feasible = step.choices(None, states, actions)
+    reward = results.reward.astype(decision.dtype)
+    available = feasible & (reward != -np.inf)
+    used = available & ~terminal
+    if step.terminal is not None:  # A terminal state with no action is given them all.
+        available |= terminal & ~available.any(0, keepdims=True)
+    paid = jnp.where(available, jnp.where(terminal, 0, reward), -np.inf)
+    done = None if results.done is None else used & results.done
+    goes_on = used if done is None else used & ~done
+    after = jnp.where(goes_on, step.targets.number(results.next_state), step.targets.count)
+    return Moves(paid, after, done)
+
+
+@_tabulate.defjvp
+def _tabulate_jvp(primals: Any, tangents: Any) -> tuple[Moves, Moves]:
+    """Differentiate only the pairs that are used, since the slopes of the others may be NaN."""
+    decision, numbers, actions = primals
+    moves = _tabulate(*primals)
+    used = moves.after < decision.step.targets.count
+    used = used if moves.done is None else used | moves.done
+
+    def paid(decision: ComputedMoves) -> Array:
+        rewards = decision.step.rows(None, numbers, actions.T, used.T).reward[..., 0].T
+        return jnp.where(used, rewards.astype(decision.dtype), 0)
+
+    slope = jax.jvp(paid, (decision,), tangents[:1])[1]
+    zeros = jax.tree.map(jax.custom_derivatives.zero_from_primal, moves)
+    return moves, dataclasses.replace(zeros, paid=slope)

@@ -15,9 +15,9 @@ from jax.sharding import PartitionSpec as P
 from jaxdp.core.checks import check_memory
 from jaxdp.models.base import MDP, STATIC, Table, model
 from jaxdp.models.outcomes import Outcomes, outcomes
-from jaxdp.models.rule import Rule
 from jaxdp.models.sharded import AXIS, in_parts, placed
 from jaxdp.models.sparse import SparseMDP, gather
+from jaxdp.models.step import NumberedStep
 
 
 @model
@@ -27,11 +27,11 @@ class FunctionMDP(Table):
     params: Any
     actions: Array | None
     """`[1, S]`, each state's only action if the model follows a policy."""
-    rule: Rule
+    step: NumberedStep
 
     @property
     def row_length(self) -> int:
-        return self.rule.num_events
+        return self.step.num_events
 
     def lists(self, numbers: Array) -> tuple[Array, Array]:
         """Successors and scaled probabilities, `[n, A, E]`."""
@@ -39,10 +39,11 @@ class FunctionMDP(Table):
 
     def _transitions(self, numbers: Array) -> tuple[Array, Array, Array, Array | None]:
         """`lists`, each transition's reward, and the probabilities of those that are done."""
-        every = self.rule.all_actions(numbers)
-        actions = every if self.actions is None else self.actions[:, numbers].T
+        actions = self.step.actions if self.actions is None else self.actions[:, numbers].T
         used = (self.rewards[:, numbers] > -jnp.inf).T & ~self.terminal[numbers][:, None]
-        chances, successors, payoffs, done = self.rule.rows(self.params, numbers, actions, used)
+        chances, successors, payoffs, done = self.step.rows(
+            self.params, numbers, actions, used if self.step.has_choices else None
+        )
         chances = jnp.where(used[..., None], chances.astype(self.dtype), 0)
         mass = chances.sum(-1, keepdims=True)
         payoffs = jnp.where(chances > 0, payoffs.astype(self.dtype), 0)
@@ -53,12 +54,12 @@ class FunctionMDP(Table):
 
     def _over_states(self, rows: Callable[[Any, Array, Array], Array], value: Array) -> Array:
         """`rows(model, value, numbers)` over all states. A sharded model runs it in parts."""
-        return self.rule.in_blocks(functools.partial(rows, self, value), self.num_actions)
+        return self.step.in_blocks(functools.partial(rows, self, value), self.num_actions)
 
     def _reduce(self, value: Array, over_events: Callable[[Array, Array, Array], Array]) -> Array:
         def rows(mdp: FunctionMDP, value: Array, numbers: Array) -> Array:
             successors, chances = mdp.lists(numbers)
-            # Fused into the gather, the user's step would not be vectorised.
+            # Without the barrier XLA fuses the step into the gather, and cannot vectorise it.
             successors = lax.optimization_barrier(successors)
             return over_events(chances, gather(value, successors), value[numbers][:, None, None]).T
 
@@ -74,7 +75,7 @@ class FunctionMDP(Table):
         return self._reduce(value, lambda p, there, _: jnp.where(p > 0, there, -jnp.inf).max(-1))
 
     def successors_of(self, state: Array) -> tuple[Array, Array]:
-        successors, chances = self.lists(state.astype(jnp.int32)[None])
+        successors, chances = self.lists(jnp.int32(state)[None])
         return successors[0], chances[0]
 
     def restrict(self, action: Array) -> MDP:
@@ -87,7 +88,7 @@ class FunctionMDP(Table):
         return outcomes(self, state, *jax.tree.map(lambda x: x[0], rows))
 
     def stored(self) -> MDP:
-        # A successor, a probability and a reward each, here and in the file's copy.
+        # Each transition has a successor, a probability and a reward, and saving copies them.
         size = 2 * self.work * (np.dtype(np.int32).itemsize + 2 * self.dtype.itemsize)
         check_memory(f"a table of {self.work:,} transitions", size)
         successors, chances, payoffs, ended, differ = _tabulated(self)
@@ -115,12 +116,12 @@ def _tabulated(mdp: FunctionMDP) -> list[Any]:
         most, least = (jnp.where(can_happen, x, -jnp.inf).max(-1) for x in (payoffs, -payoffs))
         return jax.tree.map(jnp.transpose, [successors, chances, payoffs, ended, most > -least])
 
-    return mdp.rule.in_blocks(lists, mdp.num_actions)
+    return mdp.step.in_blocks(lists, mdp.num_actions)
 
 
 @model
 class ShardedFunctionMDP(FunctionMDP):
-    """Nothing is stored, so it is the computing that is split."""
+    """Each device computes the transitions of its share of the states."""
 
     mesh: Mesh = dataclasses.field(metadata=STATIC)
 
@@ -129,7 +130,7 @@ class ShardedFunctionMDP(FunctionMDP):
 
         def share(mdp: FunctionMDP, value: Array) -> Array:
             first = lax.axis_index(AXIS) * count
-            return mdp.rule.in_blocks(
+            return mdp.step.in_blocks(
                 lambda numbers: rows(mdp, value, numbers), mdp.num_actions, first, count
             )
 

@@ -14,22 +14,21 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from jaxdp.core.blocks import in_runs
 from jaxdp.core.checks import check_memory, is_traced
 from jaxdp.core.reductions import anywhere, roundoff, top
 from jaxdp.models.base import MDP, STATIC, model
-from jaxdp.models.chance import Centred, Chance, Through
+from jaxdp.models.chance import Centred, Chance, Exogenous, Through
 from jaxdp.models.decision import ComputedMoves, Moves
-from jaxdp.models.exogenous import Exogenous
 from jaxdp.models.outcomes import Outcomes
 from jaxdp.models.rows import mean_reward
 from jaxdp.models.sharded import AXIS, placed
 from jaxdp.models.sparse import gather
+from jaxdp.models.step import join_blocks
 
 BLOCK_PAIRS = 2**15
 """State-action pairs taken at a time, so that their action values stay in a CPU's cache."""
 ACCELERATOR_PAIRS = 2**24
-"""There a block only saves memory, and must be large enough to be worth its launches."""
+"""The same on an accelerator, where blocks only save memory, and each costs kernel launches."""
 
 
 @model
@@ -89,10 +88,8 @@ class StagedMDP(MDP):
         error += _at(rows.reward_errors[0], moves.after)
         return jnp.where(available, mean, -jnp.inf), error
 
-    # These are jitted for the callers that read them off a concrete model.
-
     @property
-    @jax.jit
+    @jax.jit  # Or reading it off a concrete model would run one operation at a time.
     def rewards(self) -> Array:
         return self._paid(self.decision.moves())[0]
 
@@ -108,6 +105,7 @@ class StagedMDP(MDP):
 
     @property
     def _done(self) -> Array | None:
+        """`[1, Y]`, the chance that the event ends the episode, if it can."""
         return None if self.chance is None else self.chance.rows.done
 
     @property
@@ -115,11 +113,15 @@ class StagedMDP(MDP):
         done = jnp.zeros((self.num_actions, self.num_states), self.dtype)
         if self._done is not None:
             done = _at(self._done[0], self.decision.moves().after)
+        if self.decision.may_end:
+            done = jnp.where(self.decision.moves().done, 1, done)
         return jnp.where(self.terminal[None], 1, done)
 
     @property
     def has_end(self) -> Array:
-        return anywhere(self.terminal) | (self._done is not None and anywhere(self._done > 0))
+        by_chance = self._done is not None and anywhere(self._done > 0)
+        by_decision = self.decision.may_end and _any_done(self.decision)
+        return anywhere(self.terminal) | by_chance | by_decision
 
     def expect(self, value: Array) -> Array:
         return _at(self._before("expect", value), self.decision.moves().after)
@@ -194,10 +196,11 @@ class StagedMDP(MDP):
                 *(x[:, 0] for x in jax.vmap(self.chance.rows.outcomes_of)(after[:, 0]))
             )
         is_first = np.arange(found.done.shape[1])[None] == 0
-        done = found.done | ~is_used
+        done, is_over = found.done | ~is_used, self.terminal[state]
+        is_over = is_over if moves.done is None else is_over | moves.done
         found = Outcomes(
             jnp.where(done, state, found.next_state).astype(jnp.int32),
-            jnp.where(is_used, found.probability, is_first & self.terminal[state]),
+            jnp.where(is_used, found.probability, (is_first & is_over).astype(self.dtype)),
             paid + jnp.where(is_used, found.reward, 0),
             done,
         )
@@ -240,8 +243,13 @@ def _available(decision: Moves | ComputedMoves) -> Array:
     return decision.moves().paid > -jnp.inf
 
 
+@jax.jit
+def _any_done(decision: Moves | ComputedMoves) -> Array:
+    return decision.moves().done.any()
+
+
 def _at(worth: Array, after: Array, nowhere: float = 0.0) -> Array:
-    """Each pair's entry of a vector over afterstates."""
+    """Each pair's entry of a vector over afterstates, or `nowhere` if it has no afterstate."""
     return gather(jnp.append(worth, np.array([nowhere], worth.dtype)), after)
 
 
@@ -252,11 +260,11 @@ def read_moves(
     first: Array | int,
     count: int,
 ) -> Any:
-    """`read(moves, *own)` for `count` states, one run at a time. States are on the last axis."""
+    """`read(moves, *own)` for `count` states, a block at a time. States are on the last axis."""
     pairs = BLOCK_PAIRS if jax.default_backend() == "cpu" else ACCELERATOR_PAIRS
 
     def part(begin: Array | int, size: int) -> Any:
         parts = (lax.dynamic_slice_in_dim(x, first + begin, size, -1) for x in own)
         return read(decision.block(first + begin, size), *parts)
 
-    return in_runs(part, count, -(-count * decision.num_actions // pairs))
+    return join_blocks(part, count, -(-count * decision.num_actions // pairs))

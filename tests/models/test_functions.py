@@ -112,6 +112,31 @@ def test_results_of_the_wrong_shape_are_named(step, options, message):
         make(step, **options)
 
 
+@each_storage
+def test_the_functions_get_the_default_integers(tabulate):
+    def step(_, state, action, event):
+        assert state.dtype == action.dtype == event.dtype == np.int64
+        return 1.0, state, state / 3 - 0.001 * state**2
+
+    mdp = jaxdp.function_mdp(
+        step,
+        states=50_000,
+        num_actions=1,
+        num_events=1,
+        feasible=lambda _, state, action: state**2 * (action + 1) >= 0,
+        terminal=lambda _, state: state**2 < 0,
+        tabulate=tabulate,
+    )
+    states = np.arange(50_000)
+    np.testing.assert_allclose(mdp.rewards[0], states / 3 - 0.001 * states**2, 1e-14, 1e-12)
+    assert mdp.successors_of(0)[0].dtype == np.int32
+
+
+def test_a_next_state_between_two_is_named():
+    with pytest.raises(ValueError, match=r"next_state 0\.5 at state 1, action 0, .* not a whole"):
+        make(lambda _, s, a, e: (1.0, s / 2, 0.0))
+
+
 def test_a_next_state_may_be_a_list():
     mdp = jaxdp.function_mdp(
         lambda _, s, a, e: (1, [s[1], s[0]], 0), states=(2, 2), num_actions=1, num_events=1

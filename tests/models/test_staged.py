@@ -10,12 +10,12 @@ import pytest
 
 import jaxdp
 from jaxdp import reference
-from jaxdp.builders import function, staged, survey
+from jaxdp.builders import function, staged
 from jaxdp.models import staged as kernels
 
 X, Z, A, E, Y = 4, 3, 3, 4, 7
 S = X * Z
-KINDS = ("decision", "matrix", "vector", "chance", "all")
+KINDS = ("decision", "matrix", "vector", "chance", "stops", "all")
 
 
 def tables(kind, seed=0):
@@ -33,6 +33,9 @@ def tables(kind, seed=0):
         t["next"], t["payoffs"] = rng.integers(S, size=(Y, E)), rng.normal(size=(Y, E)) - 2
         t["done"] = (rng.random((Y, E)) < 0.2) | (np.arange(E) == 0)[None]
         t["done"] &= kind == "all"
+    if kind in ("stops", "all"):
+        t["stops"] = rng.random((S, A)) < 0.2
+        t["after"] = np.where(t["stops"], 99, t["after"])
     if kind in ("matrix", "vector", "all"):
         t["matrix"] = rng.dirichlet(np.ones(Z), () if kind == "vector" else Z)
     return t
@@ -45,7 +48,8 @@ def _number(state):
 def _decide(t, state, action):
     after = t["after"][_number(state), action]
     reward = jnp.sqrt(t["paid"][_number(state), action])  # NaN where infeasible.
-    return after if "chances" in t else divmod(after, Z), reward
+    done = [t["stops"][_number(state), action]] if "stops" in t else []
+    return after if "chances" in t else divmod(after, Z), reward, *done
 
 
 def _chance(t, y, e):
@@ -69,8 +73,9 @@ def build(t):
 def outcomes(t, s, a):
     """(probability, next state or None, reward) for one pair."""
     y, paid = t["after"][s, a], np.sqrt(t["paid"][s, a])
-    events = [(1.0, y, 0.0, False)]
-    if "chances" in t:
+    stops = "stops" in t and t["stops"][s, a]
+    events = [(1.0, y, 0.0, stops)]
+    if "chances" in t and not stops:
         events = zip(*(t[name][y] for name in ("chances", "next", "payoffs", "done")), strict=True)
     for p, state, payoff, done in events:
         if done or "matrix" not in t:
@@ -96,7 +101,6 @@ def storage(request, monkeypatch):
     if request.param == "computed":
         for module, name in itertools.product((staged, function), ("TABLE", "SMALL")):
             monkeypatch.setattr(module, f"{name}_ENTRIES", 0)
-        monkeypatch.setattr(survey, "SMALL_ENTRIES", 0)
         for name in ("BLOCK_PAIRS", "ACCELERATOR_PAIRS"):
             monkeypatch.setattr(kernels, name, 16)
         jax.clear_caches()
@@ -203,7 +207,7 @@ def test_the_long_run_and_the_robust_model():
 
 def test_samples_pay_what_was_drawn():
     t = tables("all")
-    action = int(t["allowed"][0].argmax())
+    action = int((t["allowed"] & ~t["stops"])[0].argmax())
     keys = jax.random.split(jax.random.key(0), 20_000)
     steps = jax.vmap(functools.partial(jaxdp.sample_step, build(t), 0, action))(keys)
     seen = 0
@@ -229,14 +233,19 @@ def test_a_saved_model_is_the_same(storage, suffix, tmp_path):
 def _changed(name, index, number):
     t = tables("all")
     t["allowed"][0], t["paid"][0], t["after"][0] = True, 1.0, 2
-    t["done"][2] = False
+    t["done"][2] = t["stops"][0] = False
     t[name][index] = number
     return t
 
 
 FAULTS = [
     ("after", (0, 1), Y, r"decide returns afterstate 7 at state 0 = \[0 0\], action 1"),
-    ("paid", (0, 1), -1, r"decide must return a finite reward or -inf, found nan at state 0"),
+    (
+        "paid",
+        (0, 1),
+        -1,
+        r"decide is invalid: rewards must be finite.* nan at state 0",
+    ),
     ("allowed", 0, False, r"state 0 = \[0 0\] has no available action"),
     ("chances", 2, 0.2, r"chance is invalid: probabilities at afterstate 2 sum to 0.8"),
     ("next", (2, 1), S, r"chance returns next_state \[4 0\] at afterstate 2, event 1"),
@@ -271,6 +280,34 @@ def test_bad_arguments(arguments, message):
     given = {"decide": lambda _, s, a: (a, 0.0), "states": 2, "num_actions": 2} | arguments
     with pytest.raises(ValueError, match=message):
         jaxdp.staged_mdp(**given)
+
+
+def test_a_decision_that_is_done_is_a_way_to_end_at_gamma_1():
+    def wait_or_sell(_, age, sells):
+        return jnp.minimum(age + 1, 3), jnp.where(sells, 2.0 * age, -1.0), sells
+
+    mdp = jaxdp.staged_mdp(wait_or_sell, states=4, num_actions=2)
+    np.testing.assert_allclose(jaxdp.solve(mdp, 1.0).value, [3, 4, 5, 6], atol=1e-6)
+    step = jaxdp.sample_step(mdp, 2, 1, jax.random.key(0))
+    assert (step.reward, step.done) == (4, True)
+
+
+def test_the_stages_get_the_default_integers():
+    def decide(_, state, action):
+        return state, -0.001 * state**2
+
+    def chance(_, after, event):
+        return 1.0, after, after * (event + 2**16) / 3
+
+    mdp = jaxdp.staged_mdp(decide, states=50_000, num_actions=1, chance=chance, num_events=1)
+    states = np.arange(50_000)
+    np.testing.assert_allclose(mdp.rewards[0], states * 2**16 / 3 - 0.001 * states**2, rtol=1e-14)
+    assert mdp.decision.after.dtype == np.int32
+
+
+def test_an_afterstate_between_two_is_named():
+    with pytest.raises(ValueError, match=r"afterstate 0\.5 at state 1, action 0, .* not a whole"):
+        jaxdp.staged_mdp(lambda _, s, a: (s / 2, 0.0), states=3, num_actions=1)
 
 
 def test_a_model_for_each_period_compiles_once(compilations):
