@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxdp.core.checks import Checks, Input, as_array, check_count, check_shape, is_traced
 from jaxdp.models.base import MDP, STATIC, model
 from jaxdp.solvers.arguments import check_choices, check_model, check_policy
+from jaxdp.unstable.overruns import find_overrun
 from jaxdp.unstable.tracing import Traced, trace
 
 Models = MDP | Callable[[Array], MDP]
@@ -52,6 +53,11 @@ class Periods:
         if not callable(models):
             return cls(noted(models), None, horizon, *sizes)
         traced = trace(lambda t: noted(models(t)), jax.ShapeDtypeStruct((), np.int32))
+        if overrun := find_overrun(traced, horizon):
+            raise ValueError(
+                f"{overrun}, with {name} = {horizon}. Give that table an entry for each period. "
+                "To repeat its last entry, write table.at[t].get(mode='clip')"
+            )
         return cls(traced, None, horizon, *sizes)
 
     def following(self, checks: Checks, policy: Input, *, may_be_longer: bool = False) -> "Periods":

@@ -26,6 +26,7 @@ from jaxdp.sweeps.axes import is_keys, settings_at
 from jaxdp.sweeps.chunks import chunking
 from jaxdp.sweeps.demand import run_with
 from jaxdp.unstable import stages, tracing
+from jaxdp.unstable.internals import fresh_control_flow
 from jaxdp.unstable.tracing import Traced, trace
 
 KEPT_PROGRAMS = 32
@@ -44,7 +45,8 @@ def trace_setting(fn: Callable[..., Any], axes: dict[str, Any]) -> Traced:
     if not isinstance(fn, _JITTED):
         return trace(by_position, *one.values())
     # `jit` gives the same jaxpr for as long as its own rules say that nothing has changed.
-    key = fn.trace(**one).jaxpr, tuple(axes)
+    with fresh_control_flow():  # As in `trace`, so that both find the same jaxpr.
+        key = fn.trace(**one).jaxpr, tuple(axes)
     known, traced = _LAST_TRACE.get(fn, (None, None))
     if traced is None or known != key:
         traced = trace(by_position, *one.values())

@@ -5,13 +5,30 @@ The functions here look inside those too. Each takes a jaxpr with or without its
 """
 
 import itertools
+import operator
+import os
+import weakref
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
-from jaxdp.unstable.internals import Literal, dce_jaxpr, jaxprs_in_params
+import jax
+import numpy as np
+
+from jaxdp.unstable.internals import (
+    ClosedJaxpr,
+    Jaxpr,
+    JaxprEqn,
+    Literal,
+    dce_jaxpr,
+    jaxprs_in_params,
+)
 
 Apply = Callable[[Any, list[Any]], Sequence[Any]]
 """Gives the outputs of an equation from its inputs."""
+
+JAXDP_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
+"""How the file name begins in the source of an equation or a rule that is jaxdp's own."""
 
 _BODY_OF_CALL = {
     "jit": "jaxpr",
@@ -50,6 +67,47 @@ def parts(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
 def prune(jaxpr: Any) -> Any:
     """The same jaxpr without the equations that no output needs. It must have no constants."""
     return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+
+
+_COPIES: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+"""What `copy_arrays` made of each jaxpr, or None if it had no array to copy."""
+
+
+def copy_arrays(jaxpr: Any) -> Any:
+    """The same jaxpr with its own copy of each NumPy array, since the user may change theirs.
+
+    `jit` hands out one jaxpr again and again. Each is copied only once, so equal calls still share
+    theirs and are compiled once.
+    """
+    if jaxpr not in _COPIES:
+        body, constants = parts(jaxpr)
+        old = body.eqns, body.outvars, constants
+        eqns, outvars, constants = new = [list(map(_copy, items)) for items in old]
+        copy = None
+        if any(map(operator.is_not, itertools.chain(*old), itertools.chain(*new))):
+            copy = body.replace(eqns=eqns, outvars=outvars)
+            copy = ClosedJaxpr(copy, constants) if isinstance(jaxpr, ClosedJaxpr) else copy
+        _COPIES[jaxpr] = copy
+    return _COPIES[jaxpr] or jaxpr
+
+
+def _copy(x: Any) -> Any:
+    """A part of a jaxpr with its NumPy arrays copied, or the very same part if it has none."""
+    if isinstance(x, np.ndarray):
+        return x.copy()
+    if isinstance(x, Literal) and isinstance(x.val, np.ndarray):
+        return Literal(x.val.copy(), x.aval)
+    if isinstance(x, Jaxpr | ClosedJaxpr):
+        return copy_arrays(x)
+    if not isinstance(x, JaxprEqn):
+        return x
+    nested = {key: value for key, value in x.params.items() if any(jaxprs_in_params({key: value}))}
+    old, structure = jax.tree.flatten((x.invars, nested))
+    new = list(map(_copy, old))
+    if all(map(operator.is_, old, new)):
+        return x
+    invars, nested = structure.unflatten(new)
+    return x.replace(invars=invars, params=x.params | nested)
 
 
 def bind(equation: Any, inputs: Sequence[Any]) -> list[Any]:

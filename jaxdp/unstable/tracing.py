@@ -13,9 +13,9 @@ import jax
 import numpy as np
 
 from jaxdp.core.checks import on_device
-from jaxdp.unstable.content import Content, Described
-from jaxdp.unstable.internals import Jaxpr
-from jaxdp.unstable.jaxprs import dependent_outputs
+from jaxdp.unstable.content import Content, Hashed
+from jaxdp.unstable.internals import Jaxpr, fresh_control_flow
+from jaxdp.unstable.jaxprs import copy_arrays, dependent_outputs
 
 _TRACED = (
     "jaxdp traces your function, as jax.jit does, so its arguments are not numbers yet. Write "
@@ -24,7 +24,7 @@ _TRACED = (
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Program(Described):
+class Program(Hashed):
     """The operations of a trace, without the arrays that it captured. Hashable."""
 
     jaxpr: Any
@@ -89,8 +89,8 @@ class Traced:
 def trace(function: Callable[..., Any], *args: Any) -> Traced:
     """Trace `function` now, for pytrees of arrays or of `jax.ShapeDtypeStruct`.
 
-    Later changes to what it reads do not reach the result. What it hands to `jit` or to JAX's
-    control flow is cached by JAX, under JAX's rules.
+    Its branches and loop bodies are traced now too, and a jitted function follows `jit`'s rules.
+    Later changes to what it reads do not reach the result.
 
     >>> scale = np.array([1.0, 2.0])
     >>> before = trace(lambda x: x * scale, 1.0)
@@ -101,7 +101,8 @@ def trace(function: Callable[..., Any], *args: Any) -> Traced:
     """
 
     def afresh(*args: Any) -> Any:  # A new function, which no cache has seen.
-        return function(*args)
+        with fresh_control_flow():
+            return function(*args)
 
     try:
         closed, outputs = jax.make_jaxpr(afresh, return_shape=True)(*args)
@@ -117,6 +118,7 @@ def trace(function: Callable[..., Any], *args: Any) -> Traced:
         inner.effects,
         inner.debug_info.with_unknown_names(),
     )
+    jaxpr = copy_arrays(jaxpr)
     content = Content.of(jaxpr, jax.tree.structure(args), jax.tree.structure(outputs))
     types: list[Any] = [x.aval for x in jaxpr.invars[len(closed.consts) :]]
     shapes = [_shape_of(x.shape, x.dtype, x.weak_type) for x in types]
@@ -152,7 +154,8 @@ def snapshot(tree: Any) -> Any:
 def digest(tree: Any) -> str:
     """A hash of a concrete pytree, such as a `Traced` or a model, that is the same in any process.
 
-    It covers the structure, every program in it and every array. Where something in it cannot be
-    described, no two digests agree, so that nothing is taken for unchanged that may have changed.
+    It covers the structure, every program in it and every array, but not the methods of a class.
+    If it holds other Python code, such as a callback, no two digests agree, so that nothing is
+    taken for unchanged that may have changed.
     """
     return Content.of(*jax.tree.flatten(tree)).portable_digest()

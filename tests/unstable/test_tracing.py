@@ -1,5 +1,6 @@
 """A trace is equal to another exactly when it computes the same."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -11,6 +12,9 @@ import numpy as np
 import pytest
 from jax import lax
 
+from jaxdp.unstable.content import Content
+from jaxdp.unstable.internals import Jaxpr, Literal
+from jaxdp.unstable.jaxprs import copy_arrays
 from jaxdp.unstable.tracing import digest, trace
 
 
@@ -63,19 +67,121 @@ def test_the_last_bit_of_any_number_counts(name):
     assert digest(first) == digest(again) != digest(other)
 
 
+def test_common_operations_trace_alike_each_time():
+    assert trace(common_operations, 1.0).program == trace(common_operations, 1.0).program
+
+
 def test_the_order_of_operands_and_the_structure_of_results_count():
     functions = lambda x, y: [x - y], lambda x, y: [y - x], lambda x, y: {"a": x - y}
     assert len({trace(function, 1.0, 2.0).program for function in functions}) == 3
 
 
-def test_callbacks_are_told_apart():
+def test_a_callback_is_known_by_identity_and_has_no_lasting_digest():
     def times(c):
         return lambda x: x * c
 
     double = times(2)
     first, again, other = (trace(calling(host), 1.0) for host in (double, double, times(3)))
     assert first.program == again.program != other.program
-    assert digest(first) == digest(trace(calling(times(2)), 1.0)) != digest(other)
+    assert digest(first) != digest(again)
+
+
+SETTINGS = {"scale": 1.0}
+
+
+def scaled(x):
+    return x * SETTINGS["scale"]
+
+
+def scaled_step(*carried):
+    return scaled(carried[-1])
+
+
+def scan_step(x, _):
+    return scaled(x), None
+
+
+def while_step(carried):
+    return False, scaled(carried[1])
+
+
+def goes_on(carried):
+    return carried[0]
+
+
+rematerialised = jax.checkpoint(scaled)
+with_rule = jax.custom_jvp(scaled)
+with_rule.defjvps(lambda change, *_: change)
+with_backward_rule = jax.custom_vjp(scaled)
+with_backward_rule.defvjp(lambda x: (x, None), lambda _, change: (change,))
+
+BEHIND = {
+    "cond": lambda x: lax.cond(x > 0, scaled, jnp.sin, x),
+    "batched cond": lambda x: jax.vmap(BEHIND["cond"])(x[None])[0],
+    "switch": lambda x: lax.switch(jnp.int32(x), [jnp.sin, scaled], x),
+    "checkpoint": rematerialised,
+    "scan": lambda x: lax.scan(scan_step, x, length=1)[0],
+    "fori_loop": lambda x: lax.fori_loop(0, 1, scaled_step, x),
+    "traced fori_loop": lambda x: lax.fori_loop(0, jnp.int32(x), scaled_step, x),
+    "while_loop": lambda x: lax.while_loop(goes_on, while_step, (x > 0, x))[1],
+    "map": lambda x: lax.map(scaled, x[None])[0],
+    "custom_jvp": with_rule,
+    "custom_vjp": with_backward_rule,
+    "a trace in a loop": lambda x: lax.map(lambda y: trace(BEHIND["cond"], y)(y), x[None])[0],
+}
+
+
+@pytest.mark.parametrize("name", BEHIND)
+def test_a_changed_global_is_seen_behind_control_flow(name, monkeypatch):
+    jax.make_jaxpr(BEHIND[name])(1.0)  # The user's own use fills JAX's caches.
+    before = trace(BEHIND[name], 1.0)
+    assert trace(BEHIND[name], 1.0).program == before.program
+    monkeypatch.setitem(SETTINGS, "scale", 3.0)
+    after = trace(BEHIND[name], 1.0)
+    assert jax.jit(lambda x: (before(x), after(x)))(1.0) == (1, 3)
+
+
+def test_jitted_functions_are_traced_once_and_the_users_own_loops_stay_cached():
+    calls = []
+    helper = jax.jit(lambda x: calls.append("helper") or x + 1)
+
+    def body(x, _):
+        return calls.append("body") or x, None
+
+    for _ in range(3):
+        jax.make_jaxpr(lambda x: lax.scan(body, x, length=2))(1.0)
+        trace(lambda x: BEHIND["cond"](helper(x)), 1.0)
+    assert calls == ["body", "helper"]
+
+
+def test_tracing_again_and_again_leaves_no_jaxprs_behind():
+    def count_after(traces):
+        for _ in range(traces):
+            trace(lambda x: BEHIND["cond"](jnp.where(x > 0, jnp.clip(x, 0, 1), x)), 1.0)
+        gc.collect()
+        return sum(isinstance(x, Jaxpr) for x in gc.get_objects())
+
+    assert count_after(2) >= count_after(10)
+
+
+@pytest.mark.parametrize(
+    "wrap", [jax.jit, jax.checkpoint, lambda f: lambda x: lax.cond(x > 0, f, f, x)]
+)
+def test_arrays_captured_inside_a_call_are_copied(wrap):
+    table, scalar = np.ones(64), np.array(2.0)
+    function = wrap(lambda x: (x * table).sum() * scalar)
+    traced = trace(function, 1.0)
+    table[:], scalar[...] = 0, 0
+    assert jax.jit(traced)(1.0) == 128
+
+
+def test_copying_and_hashing_leave_the_jaxpr_as_it_was():
+    scalar = np.array(2.0)
+    jaxpr = jax.make_jaxpr(lambda x: x * scalar)(1.0)
+    (literal,) = (x for e in jaxpr.eqns for x in e.invars if isinstance(x, Literal))
+    before = literal.val
+    assert Content.of(copy_arrays(jaxpr)) == Content.of(jaxpr)
+    assert literal.val is before
 
 
 def test_captured_arrays_are_copied_data(compilations):
@@ -100,15 +206,22 @@ def test_a_custom_rule_still_applies():
         assert jax.grad(trace(make(7.0), 1.0))(1.0) == 7
 
 
+def common_operations(x):
+    table = jnp.sort(jnp.arange(4.0).at[1].add(x).at[2].max(x)).cumsum()
+    chance = jax.scipy.stats.poisson.pmf(table, x) @ jax.nn.softmax(table)
+    solved = jnp.linalg.solve(jnp.eye(4) * x, table)
+    return chance, solved[table.argmax()], jnp.searchsorted(table, x), jnp.convolve(table, table)
+
+
 def digests():
-    functions = [*(make(0.1) for make in FAMILIES.values()), calling(np.sin), jnp.sin]
+    functions = [*(make(0.1) for make in FAMILIES.values()), *BEHIND.values(), common_operations]
     return [digest(trace(function, 1.0)) for function in functions]
 
 
 def test_digests_are_the_same_in_another_process():
     script = (
         "import jax; jax.config.update('jax_enable_x64', True);"
-        "from tests.core.test_tracing import digests; print(*digests())"
+        "from tests.unstable.test_tracing import digests; print(*digests())"
     )
     there = subprocess.run(
         [sys.executable, "-c", script],
