@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdp.files.header import MOST_TOP_LINES, Header, Spellings, find_header
+from jaxdp.files.header import MOST_TOP_LINES, Header, Spellings, describe_other_text, find_header
 from jaxdp.files.writing import FORMULA
 
 _TRUE, _FALSE = "('1', '1.0', 'true', 't', 'yes', 'y')", "('0', '0.0', 'false', 'f', 'no', 'n')"
@@ -51,7 +51,7 @@ def open_cells(path: Path, spellings: Spellings, required: Sequence[str]) -> Ite
                 source = database.read_parquet(glob.escape(str(path.resolve())))
                 header = Header(source.columns)
             else:
-                header = _copy_rows(path, rows := Path(folder, "rows.csv"), spellings)
+                header = _copy_rows(path, rows := Path(folder, "rows.csv"), spellings, required)
                 source = _read_rows(database, rows, header)
             yield Cells(database, source, header, header.places(spellings, required))
     except UnicodeDecodeError as error:
@@ -65,7 +65,7 @@ def open_cells(path: Path, spellings: Spellings, required: Sequence[str]) -> Ite
         raise ValueError(f"it cannot be read as a table ({reason[:300]})") from None
 
 
-def _copy_rows(path: Path, copy: Path, spellings: Spellings) -> Header:
+def _copy_rows(path: Path, copy: Path, spellings: Spellings, required: Sequence[str]) -> Header:
     """Copy the lines below the header, with the one kind of line ending that DuckDB needs."""
     opener = _OPENERS.get(path.suffix.lower(), open)
     with (
@@ -76,6 +76,8 @@ def _copy_rows(path: Path, copy: Path, spellings: Spellings) -> Header:
         if any("\0" in line for line in top):
             raise ValueError(_OTHER_FORMAT)
         header = find_header(top, spellings)
+        if len(header.matches(spellings)) < 2 and (cause := describe_other_text(top)):
+            raise ValueError(f"{cause} {', '.join(required)}")
         rows.write("\n" * header.lines)  # DuckDB's messages then give the file's own line numbers.
         rows.writelines(top[header.lines :])
         shutil.copyfileobj(file, rows)
@@ -101,6 +103,7 @@ class Cells:
 
     def __init__(self, database: Any, source: Any, header: Header, places: dict[str, int]) -> None:
         self.sql, self.header, self.names = database.execute, header, list(places)
+        self.places = places
         source.create_view("source")
         quoted = ['"' + name.replace('"', '""') + '"' for name in source.columns]
         self._text = text = [_trimmed(f"{name}::VARCHAR") for name in quoted]
@@ -171,6 +174,15 @@ class Cells:
             self.refuse(f"{number} IS NULL", column, "is not a number")
         return [self.array(number) for number in parsed.values()]
 
+    def printed_digits(self, column: str) -> tuple[np.ndarray, np.ndarray]:
+        """Each number's decimals and significant digits. A fraction has endless decimals."""
+        written = rf"length(regexp_extract({column}, '[.,](\d*)', 1))"
+        exponent = rf"coalesce(try_cast(regexp_extract({column}, '[eE](.+)', 1) AS INTEGER), 0)"
+        decimals = f"{written} - {exponent} + 2 * ends_with({column}, '%')::INTEGER"
+        digits = rf"length(ltrim(regexp_replace({column}, '[eE].*|\D', '', 'g'), '0'))"
+        exact = f"CASE WHEN contains({column}, '/') THEN 'inf'::DOUBLE ELSE {decimals} END"
+        return self.array(exact), self.array(digits)
+
     def _matches(self, pattern: str, *columns: str) -> bool:
         return self.anywhere(" OR ".join(f"regexp_matches({x}, '{pattern}')" for x in columns))
 
@@ -198,7 +210,7 @@ class Cells:
                 groups.append(r"\.\d{3}")  # Semicolons are usual where a point groups thousands.
             elif not shows(r"\.", column) and self._matches(r"^\D?[1-9]\d*$", column):
                 # A writer that gives 900 no decimals would not pad 1.5 to 1.500.
-                groups += [r"\.\d\d0"] * (column == "reward")
+                groups += [r"\.\d\d0"] * (column in ("reward", "value"))
             self.refuse(
                 rf"regexp_matches({column}, '^\D?[1-9]\d{{0,2}}({'|'.join(groups)})(\D|$)')",
                 column,

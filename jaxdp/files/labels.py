@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from jaxdp.files.cells import Cells
+from jaxdp.files.header import NUMBER
 
-_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,3})?")
+_NUMBER = re.compile(NUMBER)
 _WHOLE = re.compile(r"[+-]?[0-9]{1,18}(\.0*)?")
 _PADDED = re.compile(r"[+-]?0[0-9].*|.*\.[0-9]*[1-9]0+")
 

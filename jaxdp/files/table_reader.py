@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdp.builders.transitions import Transitions, build
-from jaxdp.core.checks import check_size
+from jaxdp.builders.transitions import Transitions, build, check_pairs
+from jaxdp.core.checks import check_size, sum_tolerance
 from jaxdp.files.cells import Cells, open_cells
 from jaxdp.files.labelled import Labelled
 from jaxdp.files.labels import read_labels
@@ -24,8 +24,13 @@ _COLUMNS = {
     "reward": ("reward",),
     "done": ("done", "isdone", "episodedone", "terminated", "terminal", "isterminal"),
     "start": ("start",),
+    "state_is_terminal": ("stateisterminal",),
     "idoutcome": ("idoutcome",),
 }
+_REWARD_COLUMNS = _COLUMNS | {"value": ("value",)}
+"""In a table of rewards, `value` stands in for a missing `reward`."""
+_MOST_ROUNDING = 1e-3
+"""How far from 1 a row of probabilities with few printed digits may sum."""
 _TERMINAL_COLOUR = re.compile("\x1b\\[[0-9;]*m")
 _KEYS = ("state", "action", "next_state")
 _LIKE_DONE = re.compile(
@@ -60,12 +65,14 @@ def read_table(
                 "it has a reward column, and a table of rewards is given too; keep one"
             )
         with _naming(rewards):
-            other = stack.enter_context(open_cells(rewards, _COLUMNS, ["state", "reward"]))
+            other = stack.enter_context(open_cells(rewards, _REWARD_COLUMNS, ["state"]))
+            column = "value" if "value" in other.names and "reward" not in other.names else "reward"
+            other.header.places(_REWARD_COLUMNS, ["state", column])
             if "next_state" in other.names and "action" not in other.names:
                 raise ValueError("it has a column next_state, and so needs a column action")
-            for column in set(_KEYS) & set(other.names):
-                other.require(column)
-            (paid,) = other.numbers("reward")
+            for key in set(_KEYS) & set(other.names):
+                other.require(key)
+            (paid,) = other.numbers(column)
         return _model(cells, max_states, _Rewards(other, paid, pay_terminal))
 
 
@@ -93,7 +100,8 @@ def _check_columns(cells: Cells) -> None:
             f"it stacks several models: idoutcome takes the values {outcomes}. Keep the rows of one"
         )
     for place, name in enumerate(cells.header.cells):
-        if "done" not in cells.names and _LIKE_DONE.search(name) and cells.marks_rows(place):
+        is_unknown = "done" not in cells.names and place not in cells.places.values()
+        if is_unknown and _LIKE_DONE.search(name) and cells.marks_rows(place):
             raise ValueError(
                 f"its column {name!r} may mark the transitions that end an episode. If it does, "
                 "name it done; if not, remove it or add a column done"
@@ -114,19 +122,53 @@ def _model(cells: Cells, max_states: int, rewards: _Rewards | None = None) -> La
     places |= action_places
     names = _Names(states, actions)
     state, action, next_state = (places[cells, name] for name in _KEYS)
-    _check_spelling(states, state)
+    check_pairs(len(states), len(actions), len(state), max_states)
+    has_rows = np.bincount(state, minlength=len(states)) > 0
+    _check_ends(states, has_rows)
     numeric = [name for name in ("probability", "reward", "start") if name in cells.names]
     numbers = dict(zip(numeric, cells.numbers(*numeric), strict=True))
     done = cells.flags("done") if "done" in cells.names else None
     start = _start(names, state, numbers["start"]) if "start" in numbers else None
-    entries = Transitions(
-        state, action, next_state, numbers["probability"], numbers.get("reward"), done
-    )
+    chances = _without_rounding(cells, state * len(actions) + action, numbers["probability"])
+    entries = Transitions(state, action, next_state, chances, numbers.get("reward"), done)
     if rewards is not None:
         listed = [places[rewards.cells, name] for name in _KEYS if name in rewards.cells.names]
         entries = _with_rewards(entries, listed, rewards, names)
-    mdp = build(entries, len(states), len(actions), start, max_states, names.describe)
+    terminal = _terminal(cells, entries, names) if "state_is_terminal" in cells.names else None
+    mdp = build(entries, len(states), len(actions), start, max_states, names.describe, terminal)
     return Labelled(mdp, states, actions)
+
+
+def _without_rounding(cells: Cells, pair: np.ndarray, chances: np.ndarray) -> np.ndarray:
+    """Scale each pair's probabilities to sum to 1, if their printed digits explain the gap."""
+    totals, counts = np.bincount(pair, chances), np.bincount(pair)
+    slack = counts * np.finfo(float).eps  # Reading and adding the numbers rounds them too.
+    gaps = abs(totals - 1) - slack
+    is_near = (gaps > sum_tolerance(counts)) & (gaps <= _MOST_ROUNDING)
+    if not is_near.any():
+        return chances
+    decimals, digits = cells.printed_digits("probability")
+    # Writers drop final zeros, so 0.5 beside 0.1667 stands for 0.5000 and not for 0.45 to 0.55.
+    most_digits = np.zeros(len(totals))
+    np.maximum.at(most_digits, pair, digits)
+    decimals = np.where(10.0**-decimals > _MOST_ROUNDING, most_digits[pair], decimals)
+    is_rounded = is_near & (gaps <= np.bincount(pair, 10.0**-decimals / 2))
+    return chances / np.where(is_rounded, totals, 1)[pair]
+
+
+def _terminal(cells: Cells, entries: Transitions, names: _Names) -> np.ndarray:
+    """The states without rows, and those whose rows all say that they are terminal."""
+    marked = cells.flags("state_is_terminal")
+    is_marked = np.zeros(len(entries.state), bool)
+    is_marked[: len(marked)] = marked  # A table of rewards may have added last steps.
+    terminal = np.bincount(entries.state[~is_marked], minlength=len(names.states)) == 0
+    pays = (entries.reward != 0) & (entries.reward != -np.inf)
+    for row in np.flatnonzero(is_marked & (pays | ~terminal[entries.state]))[:1]:
+        raise ValueError(
+            f"state_is_terminal marks {names.describe(entries.state[row])}, so all rows of that "
+            "state must be marked and must pay 0"
+        )
+    return terminal
 
 
 def _start(names: _Names, state: np.ndarray, chances: np.ndarray) -> np.ndarray:
@@ -174,9 +216,15 @@ def _with_rewards(
     return Transitions(*map(np.concatenate, zip(entries, last_steps, strict=True)))
 
 
-def _check_spelling(states: list[Any], state: np.ndarray) -> None:
-    """A next state typed in another case would silently become a new, terminal state."""
-    has_rows = np.bincount(state, minlength=len(states)) > 0
+def _check_ends(states: list[Any], has_rows: np.ndarray) -> None:
+    """A mistyped next state would silently become a new, terminal state."""
+    if isinstance(states[0], float):
+        is_whole = np.array(states) % 1 == 0
+        for s in np.flatnonzero(~is_whole & is_whole[has_rows].all())[:1]:
+            raise ValueError(
+                f"next_state {states[s]} is not a whole number, as every state is, and has no rows "
+                "of its own. If it is meant as an end, give it a row that is done and pays 0"
+            )
     if not isinstance(states[0], str) or has_rows.all():
         return
 

@@ -29,6 +29,8 @@ def write_table(path: Path, labelled: Labelled) -> None:
     }
     if done.any():
         columns["done"] = done
+    if (is_terminal := np.asarray(mdp.terminal)[state]).any():
+        columns["state_is_terminal"] = is_terminal
     if start[0] != 1 or (states != np.sort(states)).any():
         columns["start"] = start[state]
     order = np.lexsort((action, state))

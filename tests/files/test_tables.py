@@ -82,6 +82,19 @@ def test_every_spelling_gives_the_same_model(load, text):
         (CLEAN.replace("reward", "reward,Reward"), "2 columns for reward"),
         (CLEAN.splitlines()[0], "no transitions"),
         ("", "empty"),
+        (CLEAN.removeprefix(HEADER), "no header.* names state, action, next_state"),
+        ("0,0,1,1,5\n1,0,0,1,2\n2,0,0,1,2\n3,0,0,1,2\n4,0,0,1,2", "no header"),
+        ("0.5,0.5\n0.1,0.9", "square matrix"),
+        ("0,5;0,5\n0,1;0,9", "square matrix"),
+        ("5.0e-01 5.0e-01\n1.0e-01 9.0e-01", "square matrix"),
+        (",0,1,2\n0,0.5,0.5,0\n1,0,0.1,0.9\n2,0,0,1", "square matrix"),
+        ("state,sun,rain\nsun,0.5,0.5\nrain,0.1,0.9", "square matrix"),
+        (("0.01," * 99 + "0.01\n") * 100, "square matrix"),
+        ("2 2 3\n0 0 0 0.5 go\n0 0 1 0.5 go\n1 0 1 1 stay", "model checker"),
+        ("mdp\n0 0 1 1\n1 0 1 1", "model checker"),
+        ("// Exported\n@type: MDP\n@model\nstate 0 init\n\taction 0\n\t\t0 : 1", "model checker"),
+        (HEADER + "0,x,0.5,1,1\n1,x,0,1,1", "next_state 0.5 is not a whole number"),
+        (HEADER.replace("\n", ",state_is_terminal\n") + "a,x,a,1,1,true", "'a', so all rows"),
         (HEADER.replace(",", ";") + "a;x;b;1;1.500\nb;x;a;1;900", "'1.500' may or may not"),
         (HEADER.replace(",", ";") + "a;x;b;1;1.234", "'1.234' may or may not"),
         (HEADER.replace(",", "\t") + "a\tx\tb\t1\t1.500\nb\tx\ta\t1\t900", "'1.500' may"),
@@ -105,6 +118,57 @@ def test_numbers_with_gaps_are_ordered_as_numbers_and_done_is_honoured(load):
     )
     assert (loaded.states, loaded.actions) == ([2, 10], [1, 7])
     assert reference.policy_iteration(*jaxdp.to_dense(loaded.mdp), 1.0)[0].tolist() == [3, 4]
+
+
+def table_of(chances):
+    return HEADER + "".join(f"a,x,end{i},{x},{i}\n" for i, x in enumerate(chances.split()))
+
+
+@pytest.mark.parametrize(
+    ("printed", "meant"),
+    [
+        ("0.3333 0.3333 0.3333", [1 / 3] * 3),
+        ("0.333 0.333 0.333", [1 / 3] * 3),
+        ("33.33% 33.33% 3.333e-1", [1 / 3] * 3),
+        ("0.1429 " * 7, [1 / 7] * 7),
+        ("0.99 0.01004", np.array([0.99, 0.01004]) / 1.00004),
+    ],
+)
+def test_a_row_that_misses_one_by_its_printed_digits_is_scaled(load, printed, meant):
+    transitions, _ = jaxdp.to_dense(load(table_of(printed)).mdp)
+    np.testing.assert_allclose(transitions[0, 0, 1:], meant, rtol=1e-14)
+
+
+@pytest.mark.parametrize(
+    "printed", ["0.33 0.33 0.33", "0.33330 0.33330 0.33330", "0.5 0.4995", "0.9999", "2/3 333/1000"]
+)
+def test_a_row_that_misses_one_by_more_is_refused(load, printed):
+    with pytest.raises(ValueError, match=r"sum to 0\.99"):
+        load(table_of(printed))
+
+
+@pytest.mark.parametrize("rewards", ["state,value\na,3", "state,value,reward\na,7,3"])
+def test_value_stands_in_for_reward_in_a_table_of_rewards(load, rewards):
+    loaded = load("state,action,next_state,probability\na,x,a,1", rewards=rewards)
+    assert jaxdp.to_dense(loaded.mdp)[1].tolist() == [[3]]
+
+
+@pytest.mark.parametrize("name", ["model.csv", "model.parquet"])
+def test_a_terminal_state_stays_terminal_if_it_is_a_start_or_never_reached(tmp_path, name):
+    terminal, start = [False, True, True, False], [0.5, 0.5, 0, 0]
+    mdp = jaxdp.from_transitions(
+        [0, 0, 3],
+        [0, 1, 0],
+        [1, 3, 3],
+        [1.0, 1.0, 1.0],
+        [2.0, 1.0, 0.0],
+        done=[False, False, True],
+        terminal=terminal,
+        start=start,
+    )
+    jaxdp.save(tmp_path / name, mdp)
+    loaded = jaxdp.load(tmp_path / name).mdp
+    assert (loaded.terminal.tolist(), loaded.start.tolist()) == (terminal, start)
 
 
 def values(loaded, gamma=1.0):
