@@ -1,7 +1,7 @@
-"""A policy's value by NumPy and SciPy, in float64, with no code of jaxdp's solvers.
+"""Checking an answer by NumPy and SciPy, in float64, with no code of jaxdp's solvers.
 
-Only the list of the model's transitions is read. The answer carries its own error bound: if
-`(I - gamma P) t >= 1` for some `t >= 0`, no value is further off than `max(t)` times the residual.
+`solve` hands a small model to `jaxdp.reference`. `evaluate` finds what one policy earns in a model
+of any size, from its list of transitions. Each answer carries a bound on its own error.
 """
 
 from typing import Any, NamedTuple
@@ -11,8 +11,11 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph, linalg
 
+from jaxdp import reference
 from jaxdp.files.listing import kind_of, transitions_of
 from jaxdp.models.base import MDP
+from jaxdp.models.dense import to_dense
+from jaxdp.models.grid import GridMDP
 from jaxdp.models.outcomes import Transitions, joined
 
 _BLOCK_ENTRIES = 2**22
@@ -24,17 +27,82 @@ _LEAST_STEPS, _MOST_STEPS = 20, 10**4
 """Of BiCGSTAB, whatever the size."""
 
 
-class Evaluation(NamedTuple):
-    """What a policy earns."""
+class Answer(NamedTuple):
+    """A policy, and what it earns to within `error_bound`."""
 
     value: np.ndarray
     """`[S]`, NaN where rewards may go on forever at gamma 1."""
+    policy: np.ndarray
     error_bound: float
     method: str
 
 
-def evaluate(mdp: MDP, policy: np.ndarray, gamma: float, guess: np.ndarray) -> Evaluation:
-    """Solve `V = r + gamma P V` for actions `[S]`. `guess` may save work, and is not trusted."""
+class NotCheckable(ValueError):
+    """The model has no fixed transitions to hand over, as a robust one has none."""
+
+
+def solve(
+    mdp: MDP,
+    gamma: float | None,
+    horizon: int | None = None,
+    temperature: float | None = None,
+    first: np.ndarray | None = None,
+) -> Answer:
+    """The reference's answer, found from the actions `first` if they are given.
+
+    With no gamma the values are the best gains, and with a horizon those of the first decision.
+    Otherwise gamma must be below 1.
+    """
+    transitions, rewards = (np.asarray(x, np.float64) for x in _dense_arrays(mdp))
+    terminal = np.asarray(mdp.terminal)
+    if first is not None and not np.isfinite(rewards[np.arange(len(first)), first]).all():
+        first = None
+
+    def rounding(value: np.ndarray) -> float:
+        # Each term of an expectation is rounded once when it is stored, and once when it is added.
+        terms = 2 * np.count_nonzero(transitions, axis=2).max() + mdp.num_actions + 4
+        size = np.abs(rewards[np.isfinite(rewards)]).max() + np.abs(value).max()
+        return float(terms * np.finfo(mdp.dtype).eps * (size + (temperature or 0)))
+
+    if gamma is None:
+        gains, bias, policy = reference.average_reward(transitions, rewards, first)
+        margin = reference.AVERAGE_MARGIN / np.finfo(float).eps
+        return Answer(gains, policy, margin * rounding(bias), "policy iteration")
+    if horizon is not None:
+        values = reference.backward_induction(
+            transitions, rewards, horizon, gamma, temperature=temperature, terminal=terminal
+        )
+        policy = reference.greedy(reference.q_values(transitions, rewards, values[1], gamma))
+        return Answer(values[0], policy, horizon * rounding(values), "backward induction")
+    if temperature is None:
+        value, policy = reference.policy_iteration(transitions, rewards, gamma, first)
+    else:
+        value, policy = reference.soft_policy_iteration(
+            transitions, rewards, gamma, temperature, terminal
+        )
+    backup = reference.backup(transitions, rewards, value, gamma, temperature, terminal)
+    residual = np.abs(backup - value).max() + rounding(value)
+    return Answer(value, policy, float(residual / (1 - gamma)), "policy iteration")
+
+
+def _dense_arrays(mdp: MDP) -> tuple[np.ndarray, np.ndarray]:
+    """A grid is built again by the reference, so that its moves are checked too."""
+    if isinstance(mdp, GridMDP):
+        cells = mdp.walls, mdp.terminal, mdp.cell_rewards
+        maps = (np.asarray(x).reshape(mdp.rows, mdp.cols) for x in cells)
+        return reference.gridworld(mdp.rows, mdp.cols, float(mdp.slip), *maps)
+    try:
+        return to_dense(mdp)
+    except ValueError as error:
+        raise NotCheckable from error
+
+
+def evaluate(mdp: MDP, policy: np.ndarray, gamma: float, guess: np.ndarray) -> Answer:
+    """Solve `V = r + gamma P V` for actions `[S]`. `guess` may save work, and is not trusted.
+
+    If `(I - gamma P) t >= 1` for some `t >= 0`, no value is further off than `max(t)` times the
+    residual. Below gamma 1, `t = 1 / (1 - gamma)` will do.
+    """
     count = mdp.num_states
     state, _, next_state, chance, reward, done = _transitions_taken(mdp, policy)
     chance = chance / np.bincount(state, chance, count)[state]
@@ -51,7 +119,7 @@ def evaluate(mdp: MDP, policy: np.ndarray, gamma: float, guess: np.ndarray) -> E
         value[endless], unknown = np.nan, unknown & ~endless
         moves = moves[unknown][:, unknown]
     if not unknown.any():
-        return Evaluation(value, 0.0, "graph search")
+        return Answer(value, policy, 0.0, "graph search")
 
     system = _System(sparse.eye_array(moves.shape[0], format="csr") - gamma * moves, terms)
     start = np.nan_to_num(guess[unknown].astype(float), posinf=0, neginf=0)
@@ -59,7 +127,7 @@ def evaluate(mdp: MDP, policy: np.ndarray, gamma: float, guess: np.ndarray) -> E
     steps = 1 / (1 - gamma) if gamma < 1 else system.most_steps(abs(found))
     rounding = system.rounding(found) + terms * np.finfo(float).eps * size.max()
     residual = np.abs(paid[unknown] - system.matrix @ found).max() + rounding
-    return Evaluation(value, float(steps * residual), system.method)
+    return Answer(value, policy, float(steps * residual), system.method)
 
 
 def _transitions_taken(mdp: MDP, policy: np.ndarray) -> Transitions:

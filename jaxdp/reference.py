@@ -13,6 +13,8 @@ Actions = NDArray[np.intp]
 
 AVERAGE_MARGIN = 1e-12
 """`average_reward` changes an action only for more than this share of the largest number."""
+SQUARINGS = 64
+"""The long run of a chain is taken to be 2^64 steps."""
 
 
 def q_values(transitions: Floats, rewards: Floats, value: Floats, gamma: float) -> Floats:
@@ -20,13 +22,26 @@ def q_values(transitions: Floats, rewards: Floats, value: Floats, gamma: float) 
     return rewards + gamma * transitions @ value
 
 
-def _best(q: Floats, transitions: Floats, temperature: float | None) -> Floats:
+def backup(
+    transitions: Floats,
+    rewards: Floats,
+    value: Floats,
+    gamma: float,
+    temperature: float | None = None,
+    terminal: NDArray | None = None,
+) -> Floats:
+    """The Bellman operator: each state's best action value, or with a temperature a soft one.
+
+    A `terminal` state earns no entropy. By default that is any state which surely ends for 0.
+    """
+    q = q_values(transitions, rewards, value, gamma)
     highest = q.max(axis=1)
     if temperature is None:
         return highest
-    is_terminal = ~transitions.any(axis=(1, 2)) & (highest == 0)
+    if terminal is None:
+        terminal = ~transitions.any(axis=(1, 2)) & (highest == 0)
     bonus = temperature * np.log(np.exp((q - highest[:, None]) / temperature).sum(axis=1))
-    return np.where(is_terminal, 0, highest + bonus)
+    return np.where(terminal, 0, highest + bonus)
 
 
 def greedy(q: Floats, margin: float = 1e-10) -> Actions:
@@ -53,10 +68,9 @@ def value_iteration(
     """Back up from zero until no value moves by more than `change` times the largest."""
     value = np.zeros(len(rewards))
     while True:
-        q = q_values(transitions, rewards, value, gamma)
-        value, old = _best(q, transitions, temperature), value
+        value, old = backup(transitions, rewards, value, gamma, temperature), value
         if not np.abs(value - old).max() > change * np.abs(value).max():
-            return value, greedy(q)
+            return value, greedy(q_values(transitions, rewards, old, gamma))
 
 
 def policy_iteration(
@@ -73,6 +87,27 @@ def policy_iteration(
             return value, policy
 
 
+def soft_policy_iteration(
+    transitions: Floats,
+    rewards: Floats,
+    gamma: float,
+    temperature: float,
+    terminal: NDArray | None = None,
+) -> tuple[Floats, Floats]:
+    """The soft value and its probabilities `[S, A]`, by Newton's method on the soft backup."""
+    value, total = np.zeros(len(rewards)), -np.inf
+    while True:
+        q = q_values(transitions, rewards, value, gamma)
+        weights = np.exp((q - q.max(axis=1, keepdims=True)) / temperature)
+        policy = weights / weights.sum(axis=1, keepdims=True)
+        # The policy's value is `value` plus its discounted sum of what one backup would add.
+        change = backup(transitions, rewards, value, gamma, temperature, terminal) - value
+        earned = value + evaluate_policy(transitions, change[:, None], policy, gamma)
+        if not earned.sum() > total:  # Each policy earns more than the last, until rounding.
+            return value, policy
+        value, total = earned, earned.sum()
+
+
 def backward_induction(
     transitions: Floats,
     rewards: Floats,
@@ -80,12 +115,12 @@ def backward_induction(
     gamma: float = 1.0,
     *,
     temperature: float | None = None,
+    terminal: NDArray | None = None,
 ) -> Floats:
     """The values `[horizon + 1, S]`, with all decisions still to go at index 0."""
     values = np.zeros((horizon + 1, len(rewards)))
     for t in reversed(range(horizon)):
-        q = q_values(transitions, rewards, values[t + 1], gamma)
-        values[t] = _best(q, transitions, temperature)
+        values[t] = backup(transitions, rewards, values[t + 1], gamma, temperature, terminal)
     return values
 
 
@@ -95,7 +130,7 @@ def _long_run(moves: Floats) -> Floats:
     ending = 1 - moves.sum(axis=1, keepdims=True)
     ending[ending < AVERAGE_MARGIN] = 0
     limit = (np.eye(size + 1) + np.block([[moves, ending], [np.zeros(size), 1]])) / 2
-    for _ in range(64):
+    for _ in range(SQUARINGS):
         limit = limit @ limit
         limit /= limit.sum(axis=1, keepdims=True)
     return limit[:size, :size]

@@ -124,3 +124,11 @@ def test_the_report_takes_gamma_as_it_was_passed():
     text = jaxdp.solver_report(one, 0.999).markdown()
     assert "gamma = 0.999," in text
     assert "that policy is worth 1000 at" in text
+
+
+@pytest.mark.parametrize("horizon", [None, 2])
+def test_the_check_gives_entropy_to_a_state_that_ends_for_nothing_but_is_not_terminal(horizon):
+    mdp = jaxdp.dense_mdp(np.zeros((2, 2, 2)), np.zeros(2), may_end=True, terminal=[False, True])
+    answer = independent.solve(mdp, 0.9, horizon, temperature=3.0)
+    np.testing.assert_allclose(answer.value, [3 * np.log(2), 0], atol=answer.error_bound, rtol=0)
+    assert answer.error_bound < 1e-12

@@ -8,10 +8,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
+from jaxdp.analysis import q_values
 from jaxdp.files.writing import write_arrays
-from jaxdp.unstable.tracing import digest
+from jaxdp.models.base import MDP
+from jaxdp.unstable.tracing import digest, trace
 
 FORMAT_VERSION = 1
 
@@ -19,6 +22,17 @@ FORMAT_VERSION = 1
 def fingerprint(*parts: Any) -> str:
     """A digest of everything that decides a job's results: settings, programs and arrays."""
     return digest((importlib.metadata.version("jaxdp-solver"), parts))
+
+
+def probe(mdp: MDP) -> Any:
+    """A model with all that defines it. The trace of this shows an edit to a subclass's methods."""
+    backup = q_values(mdp, jnp.zeros(mdp.num_states, mdp.dtype), 0.5)  # Any gamma but 0 would do.
+    return mdp, backup, mdp.ending, mdp.start, mdp.terminal
+
+
+def model_digest(mdp: MDP) -> str:
+    """A digest of a concrete model's arrays and operations."""
+    return digest(trace(lambda: probe(mdp)))
 
 
 class Folder:
@@ -43,7 +57,8 @@ class Folder:
             what = "an unfinished run" if taken[0] == marker else "results"
             raise ValueError(
                 f"{self.path} holds {what} of a different config, model or version of jaxdp; "
-                "choose another --out, or pass --overwrite"
+                "choose another --out, or pass --overwrite. A model that holds Python code which "
+                "is not traced, such as a callback, always counts as different"
             )
         if overwrite:
             shutil.rmtree(self.checkpoints, ignore_errors=True)

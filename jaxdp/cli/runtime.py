@@ -1,8 +1,11 @@
 """Setting JAX up for the command: float64, a compilation cache, and any cluster."""
 
+import glob
 import os
+import re
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,6 +14,9 @@ import platformdirs
 from jax.experimental import multihost_utils
 
 from jaxdp.core.solution import ConvergenceWarning
+
+_DAMAGED_ENTRY = r"Error reading persistent compilation cache entry for '(?P<program>\w+)'"
+"""How JAX's warning begins."""
 
 
 def start(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
@@ -44,6 +50,30 @@ def use_compilation_cache() -> None:
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("jaxdp"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    warnings.filterwarnings("always", _DAMAGED_ENTRY)
+    show = warnings.showwarning
+
+    def repair_or_show(message: Any, *details: Any, **more: Any) -> None:
+        damaged = re.match(_DAMAGED_ENTRY, str(message))
+        if not damaged or not _remove_from_cache(damaged["program"]):
+            show(message, *details, **more)
+
+    warnings.showwarning = repair_or_show
+
+
+def _remove_from_cache(program: str) -> bool:
+    """Remove the entries for programs of this name. Returns whether there were any that could go.
+
+    JAX compiles a program again if its entry is damaged, but never replaces a file that exists.
+    """
+    folder = Path(jax.config.jax_compilation_cache_dir)
+    entries = list(folder.glob(f"{glob.escape(program)}-*-cache"))
+    try:
+        for entry in entries:
+            entry.unlink(missing_ok=True)
+    except OSError:
+        return False
+    return bool(entries)
 
 
 def is_leader() -> bool:

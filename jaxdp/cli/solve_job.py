@@ -13,7 +13,7 @@ from jaxdp import Solution, Status
 from jaxdp.cli import runtime, solve_output
 from jaxdp.cli.criterion import Criterion
 from jaxdp.cli.display import say
-from jaxdp.cli.folder import Folder, fingerprint
+from jaxdp.cli.folder import Folder, fingerprint, model_digest
 from jaxdp.cli.names import Solver
 from jaxdp.cli.sources import find_source
 from jaxdp.core.checks import Checks
@@ -71,7 +71,7 @@ def run(
     folder, last = None, None
     if out is not None:
         labels = repr((model.states, model.actions))
-        job = fingerprint(repr(request._replace(model="")), model.mdp, labels)
+        job = fingerprint(repr(request._replace(model="")), model_digest(model.mdp), labels)
         folder = Folder(out, "solution.npz", solve_output.COMPANIONS, job)
         last = _look_back(folder, mdp, overwrite, resumes=criterion.is_discounted)
     begin = time.perf_counter()

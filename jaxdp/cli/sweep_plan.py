@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxdp.cli.config import SweepConfig
 from jaxdp.cli.criterion import Criterion
+from jaxdp.cli.folder import model_digest, probe
 from jaxdp.cli.names import Solver, plain_name
 from jaxdp.cli.settings import Setting, Settings
 from jaxdp.cli.sources import Source
@@ -178,8 +179,8 @@ class Plan:
     def _identity(self, setting: Setting, traced: dict[str, np.ndarray]) -> str:
         """A digest of the operations and arrays that make the model from the traced axes."""
         if not traced:
-            return digest(self.model(setting).mdp)
-        return digest(trace_setting(lambda **swept: self.model(setting | swept).mdp, traced))
+            return model_digest(self.model(setting).mdp)
+        return digest(trace_setting(lambda **swept: probe(self.model(setting | swept).mdp), traced))
 
     def _outline(self, group: Group) -> Outline:
         setting = self.settings[int(group.numbers[0])]

@@ -1,17 +1,22 @@
-"""`jaxdp sweep`: the summary in the terminal."""
+"""`jaxdp sweep`: the summary in the terminal, with a check against the NumPy reference."""
+
+import contextlib
 
 import numpy as np
 
-from jaxdp import Status
+from jaxdp import Status, independent, reference, sweep_table
 from jaxdp.cli.display import describe, model_facts, say, show_facts, show_solution, show_table
 from jaxdp.cli.names import Solver
 from jaxdp.cli.settings import Setting, spelled
 from jaxdp.cli.sweep_changes import describe_changes
-from jaxdp.cli.sweep_check import against_reference, solve_exactly
 from jaxdp.cli.sweep_plan import Plan, Results
 from jaxdp.models.base import MDP
+from jaxdp.report import start_value
 
-MOST_ENTRIES_SHOWN_BY_REFERENCE = 10**6
+_SETTINGS_CHECKED = 16
+_MOST_ENTRIES_CHECKED = 2 * 10**7
+"""Entries of the dense model, times the passes that the reference makes over them."""
+_MOST_ENTRIES_SHOWN = 10**6
 """Up to this size of dense model, the reference is done long before a solver has compiled."""
 
 
@@ -34,7 +39,7 @@ def summarise(plan: Plan, results: Results) -> bool:
         _explain_failures(plan, solver, results[f"{solver}/status"].ravel())
     if len(config.solvers) > 1:
         say(f"Largest difference between the solvers: {results['difference'].max():.1e}")
-    agrees, verdict = against_reference(plan, results)
+    agrees, verdict = _check(plan, results)
     say(verdict)
     if agrees:
         if changes := list(describe_changes(plan, results)):
@@ -75,6 +80,69 @@ def _explain_failures(plan: Plan, solver: Solver, codes: np.ndarray) -> None:
         say(f"{solver}: {len(numbers):,} x {status.name}, first at {spelled(setting)}. {reason}")
 
 
+def _check(plan: Plan, results: Results) -> tuple[bool, str]:
+    """Solve some converged settings again. Returns whether they agree, and what to say."""
+    config, settings = plan.config, plan.settings
+    is_small = np.zeros(settings.size, bool)
+    for group, outline in zip(plan.groups, plan.outlines, strict=True):
+        criterion = plan.criterion(settings[int(group.numbers[0])])
+        passes = reference.SQUARINGS if criterion.is_average else criterion.horizon or 1
+        entries = len(outline.states) ** 2 * len(outline.actions)
+        is_small[group.numbers] = passes * entries <= _MOST_ENTRIES_CHECKED
+    if not is_small.any():
+        return True, "The model is too large to check against the dense NumPy reference."
+    statuses = np.stack([results[f"{solver}/status"].ravel() for solver in config.solvers])
+    gammas = sweep_table({}, settings.labels, product=settings.product).get("gamma", config.gammas)
+    # At gamma 1 the reference would need every policy that it meets to end.
+    is_known = (gammas < 1) | (not plan.highest.is_discounted)
+    eligible = np.flatnonzero((statuses == Status.CONVERGED).all(0) & is_known & is_small)
+    if not len(eligible):
+        return True, "No setting could be checked against the NumPy reference."
+    sample = np.random.default_rng(0).choice(
+        eligible, min(_SETTINGS_CHECKED, len(eligible)), replace=False
+    )
+    worst = 0.0
+    for number in sorted(sample.tolist()):
+        try:
+            differences = _differences(plan, results, number)
+        except independent.NotCheckable:
+            return True, "The model has no fixed transitions, so the results are not checked."
+        for solver, (difference, allowed) in differences.items():
+            if not difference <= allowed:
+                return False, (
+                    f"FAILED: at {spelled(settings[number])}, {solver} differs from the NumPy "
+                    f"reference by {difference:.1e}, but the error bounds allow {allowed:.1e}. Do "
+                    "not use these results. The model must depend only on its parameters, and be "
+                    "the same whether or not they are traced. Pass --overwrite to solve again."
+                )
+            worst = max(worst, difference)
+    return (
+        True,
+        f"Largest difference from the NumPy reference on {len(sample)} settings: {worst:.1e}",
+    )
+
+
+def _differences(plan: Plan, results: Results, number: int) -> dict[str, tuple[float, float]]:
+    """For each solver, its difference from the reference and the most that the bounds allow."""
+    config, setting = plan.config, plan.settings[number]
+    mdp, place = plan.model(setting).mdp, np.unravel_index(number, plan.settings.shape)
+    first = None
+    if config.keep_values and not plan.is_soft:  # From a right policy, one linear solve is enough.
+        first = results[f"{config.solvers[0]}/policy"][place][: mdp.num_states]
+    exact = independent.solve(mdp, *plan.criterion(setting), plan.temperature(setting), first)
+    field, expected, error = "value", exact.value, exact.error_bound
+    if not config.keep_values:
+        field, expected = "start_value", np.array([start_value(mdp, exact.value)])
+        error += mdp.num_states * np.finfo(mdp.dtype).eps * np.abs(exact.value).max()
+    return {
+        solver: (
+            np.abs(np.ravel(results[f"{solver}/{field}"][place])[: len(expected)] - expected).max(),
+            results[f"{solver}/error_bound"][place] + error,
+        )
+        for solver in config.solvers
+    }
+
+
 def _show_one(plan: Plan, results: Results) -> None:
     setting = plan.shown()
     try:
@@ -104,12 +172,13 @@ def _solution_at(
         value, policy = (results[f"{solver}/{field}"][place] for field in ("value", "policy"))
         sizes = (mdp.num_states, mdp.num_actions)[: policy.ndim]
         return value[: sizes[0]], policy[*map(slice, sizes)], bool(converged[place])
-    is_small = mdp.num_states**2 * mdp.num_actions <= MOST_ENTRIES_SHOWN_BY_REFERENCE
+    is_small = mdp.num_states**2 * mdp.num_actions <= _MOST_ENTRIES_SHOWN
     is_contraction = criterion.is_discounted and 0 <= criterion.gamma < 1
     if is_small and converged.all() and is_contraction and (temperature is None or temperature > 0):
-        exact = solve_exactly(mdp, criterion, temperature)
-        # Very near gamma 1 the reference cannot vouch for the digits that are printed.
-        if exact.error <= 1e-8 * np.abs(exact.value).max():
-            return exact.value, exact.policy, True
+        with contextlib.suppress(independent.NotCheckable):
+            exact = independent.solve(mdp, *criterion, temperature)
+            # Very near gamma 1 the reference cannot vouch for the eight digits that are printed.
+            if exact.error_bound <= 1e-8 * np.abs(exact.value).max():
+                return exact.value, exact.policy, True
     solution = criterion.first(plan.solve(solver, mdp, setting))
     return np.asarray(solution.value), np.asarray(solution.policy), bool(solution.converged)

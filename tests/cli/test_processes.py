@@ -143,3 +143,33 @@ def test_two_processes_share_one_model(start):
         start, "solve", "perishable_inventory", "--gamma", "0.99", "--shard", "--out", "split"
     )
     assert "-1603.59742" in leader
+
+
+CACHED_HOST_CALL = """
+import sys, jax, jax.numpy as jnp
+from jaxdp.cli import runtime
+from jaxdp.unstable import host
+runtime.use_compilation_cache()
+scale, hits = float(sys.argv[1]), []
+jax.monitoring.register_event_listener(lambda event, **_: hits.append(event.endswith("cache_hits")))
+def on_host(x):
+    return host.call(lambda x: x * scale, x, x)
+def on_device(x):
+    return x + 1
+with jax.default_device(jax.devices("cpu")[0]):
+    print(jax.jit(on_device)(1.0), any(hits), jax.jit(on_host)(1.0))
+"""
+
+
+@pytest.mark.exhaustive
+def test_a_damaged_cache_entry_is_replaced_and_a_cached_program_calls_todays_host(start):
+    def run(scale):
+        out, err = finished(start(scale, program=("-c", CACHED_HOST_CALL)))
+        assert "Error reading" not in err
+        return out.split()
+
+    assert run("2") == ["2.0", "False", "2.0"]
+    (entry,) = (start.folder / "cache").glob("jit_on_device-*-cache")
+    entry.write_bytes(entry.read_bytes()[:100])
+    assert run("3") == ["2.0", "False", "3.0"]
+    assert run("4") == ["2.0", "True", "4.0"]

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,8 @@ import pytest
 
 import jaxdp
 from jaxdp.cli import solve_job
-from jaxdp.cli.folder import Folder
+from jaxdp.cli.folder import Folder, model_digest
+from jaxdp.cli.sources import find_source
 
 
 def test_json_for_a_built_in_model_and_for_gymnasium(command):
@@ -119,3 +121,43 @@ def test_short_stages_lengthen_until_the_solver_sees_its_own_stall(command, monk
     result = json.loads(out)
     assert (status, result["status"]) == (1, "PRECISION_LIMIT")
     assert result["error_bound"] < 1e-9
+
+
+SUBCLASS = """
+import jax, jax.numpy as jnp, numpy as np
+from jaxdp.models.base import MDP, model
+
+class Halve:
+    def __call__(self, value):
+        return np.asarray(value) * {stay}
+
+@model
+class Mine(MDP):
+    rewards: jax.Array
+    ending: jax.Array
+    def expect(self, value):
+        return ({onward})[None]
+
+def make():
+    return Mine(jnp.ones((1, 1)), jnp.full((1, 1), 0.5))
+"""
+
+
+@pytest.mark.parametrize(
+    ("onward", "is_traced"),
+    [("value * {stay}", True), ("jax.pure_callback(Halve(), value, value)", False)],
+)
+def test_an_edit_to_a_subclass_or_to_a_callback_makes_another_job(
+    command, monkeypatch, onward, is_traced
+):
+    def job(stay):
+        monkeypatch.delitem(sys.modules, "edited", raising=False)
+        Path("edited.py").write_text(SUBCLASS.format(stay=stay, onward=onward.format(stay=stay)))
+        return model_digest(find_source("edited:make", Path()).build({}).mdp)
+
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    first, again, edited = job(0.5), job(0.5), job(0.25)
+    assert (first == again, first == edited) == (is_traced, False)
+    if is_traced:
+        solve = "solve", "edited:make", "--gamma", 0.5, "--solver", "value_iteration", "--out", "o"
+        assert [job(stay) and command(*solve)[0] for stay in (0.5, 0.5, 0.25)] == [0, 0, 2]

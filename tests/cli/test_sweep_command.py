@@ -224,3 +224,19 @@ def test_random_settings_follow_their_seed_and_seeds_stay_integers(command):
     np.testing.assert_allclose(
         arrays["value_iteration/start_value"], paid / (1 - many[:6]), atol=1e-6
     )
+
+
+def test_a_robust_model_is_solved_and_shown_though_the_reference_cannot_check_it(command):
+    Path("robust.py").write_text(
+        "import jaxdp\ndef make(radius):\n"
+        "    bet = jaxdp.dense_mdp([[[0.5, 0.5]]] * 2, [[0.0], [1.0]])\n"
+        "    return jaxdp.robust_mdp(bet, radius)"
+    )
+    Path("c.toml").write_text(
+        'model = "robust:make"\ngamma = 0.5\nsolvers = ["value_iteration"]\n'
+        "[axes]\nradius = [0.0, 0.2]\n[show]\nradius = 0.1"
+    )
+    status, out, _ = command("sweep", "c.toml", "--out", "o")
+    assert (status, "not checked" in out, "policy at radius = 0.1" in out) == (0, True, True)
+    # Nature moves half of the radius from the state that pays, and gamma / (1 - gamma) is 1.
+    np.testing.assert_allclose(saved()["value_iteration/start_value"], [0.5, 0.4], atol=1e-6)
