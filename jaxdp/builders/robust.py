@@ -82,7 +82,7 @@ def robust_mdp(
     stores_none = isinstance(mdp, SparseMDP | DenseMDP) and mdp.payoffs is None
     is_level = opens or (stores_none and getattr(mdp, "source", None) is None)
     is_level = is_level or not (is_traced(differs) or differs.any())
-    payoffs = None if is_level else xp.where(chances > 0, rows.reward, 0)
+    payoffs = None if is_level else xp.where(used[None] & xp.isfinite(rows.reward), rows.reward, 0)
     successors = xp.where(rows.done, size[0], rows.next_state).astype(np.int32)
     if isinstance(mdp, DenseMDP):  # Then one sort of the states serves every row.
         successors = np.arange(size[0] + 1, dtype=np.int32)[:, None, None]
@@ -205,11 +205,17 @@ def _intervals(
             f"upper to {most[s, a]:.7g}"
         ),
     )
-    # Bounds that miss 1 by their rounding are scaled, as a row of probabilities is.
+    # Bounds that miss 1 by their rounding are scaled, as a row of probabilities is. Mending a
+    # rounding must not change a derivative, so these corrections count as constants.
     divisor = xp.where(least > 1, least, xp.where(used & (most < 1), most, 1))[..., None]
-    lower, upper = lower / divisor, upper / divisor
-    budget = 1 - lower.sum(-1)
-    return lower, upper - lower, xp.where(used & (budget >= 0), budget, 0)
+    lower, upper = lower / _freeze(divisor), upper / _freeze(divisor)
+    widths, budget = upper - lower, 1 - lower.sum(-1)
+    fitting = xp.clip(_freeze(budget), 0, _freeze(widths).sum(-1))
+    return lower, widths, xp.where(used, fitting + (budget - _freeze(budget)), 0)
+
+
+def _freeze(x: Input) -> Input:
+    return jax.lax.stop_gradient(x) if is_traced(x) else x
 
 
 def _robust(

@@ -71,11 +71,55 @@ def _ahead(keys: Array, widths: Array) -> Array:
     return jnp.take_along_axis(jnp.pad(sums, ((1, 0), (0, 0), (0, 0))), jnp.argsort(order, 0), 0)
 
 
-def _filled(keys: Array, widths: Array, budget: Array) -> Array:
-    """A budget `[A, S]` shared out from the lowest key up, to each at most its width."""
-    left = budget[None] - _ahead(lax.stop_gradient(keys), widths)
-    # With a budget of 0, this has the derivative of one that is about to grow.
+def _share(keys: Array, widths: Array, budget: Array) -> Array:
+    """A budget `[A, S]` shared out from the lowest key up, to each outcome at most its width."""
+    left = budget[None] - _ahead(keys, widths)
     return jnp.where(left < 0, 0, jnp.where(left < widths, left, widths))
+
+
+def _move_shares(keys: Array, widths: Array, budget: Array, widen: Array, add: Array) -> Array:
+    """How the shares move as the widths and the budget do.
+
+    A full outcome follows its width, and the first outcome with room takes the rest.
+    """
+    left = budget[None] - _ahead(lax.stop_gradient(keys), widths)
+    is_full = (left > 0) & (left >= widths)
+    has_room, following = ~is_full & (widths > 0), jnp.where(is_full, widen, 0)
+    rest = (add - total(following))[None]
+    return jnp.where(has_room & _is_lowest(keys, has_room), rest, following)
+
+
+_share_in_ball = jax.custom_jvp(_share)
+_share_in_ball.defjvp(lambda x, moved: (_share_in_ball(*x), _move_shares(*x, *moved[1:])))
+
+
+@jax.custom_jvp
+def _share_in_intervals(keys: Array, widths: Array, budget: Array, lower: Array) -> Array:
+    return _share(keys, widths, budget)
+
+
+@_share_in_intervals.defjvp
+def _widen_alike(primals: tuple[Array, ...], moved: tuple[Array, ...]) -> tuple[Array, Array]:
+    """At widths of 0 the shares have a kink. This is the side where all bounds widen alike."""
+    (keys, widths, budget, lower), (_, widen, add, _) = lax.stop_gradient(primals), moved
+    is_possible, step = lower + widths > 0, 4 * roundoff(lower)
+    down = jnp.minimum(lower, step)
+    nearby = widths + down + jnp.where(is_possible, step, 0), budget + total(down)
+    # Outcomes that cannot happen may be padding, which stays closed, or may open with the rest.
+    # To get both right, the part of the movement in which they open is shared out by itself.
+    falls, is_closed = (x.astype(lower.dtype) for x in (lower > 0, ~is_possible))
+    opening = total(is_closed * widen) / jnp.maximum(total(is_closed), 1)
+    opening = jnp.where(total(widths) == 0, opening, 0)
+    widen, add = widen - opening[None] * (1 + falls), add - opening * total(falls)
+    opened = opening[None] * _share(keys, 1 + falls, total(falls))
+    return _share_in_intervals(*primals), _move_shares(keys, *nearby, widen, add) + opened
+
+
+def _is_lowest(keys: Array, among: Array) -> Array:
+    """`[K, A, S]`, true for the first outcome with the lowest key among those that are flagged."""
+    liking = jnp.where(among, -lax.stop_gradient(keys), -jnp.inf)
+    place = first(liking == top(liking)[None])
+    return lax.broadcasted_iota(jnp.int32, liking.shape, 0) == place[None]
 
 
 @model
@@ -252,12 +296,10 @@ class BallMDP(RobustMDP):
         return jnp.where(self._is_spare(), lax.argmin(keys, 0, jnp.int32), self.successors)
 
     def _kept(self, keys: Array) -> Array:
-        return self.probabilities - _filled(-keys, self.probabilities, self.movable)
+        return self.probabilities - _share_in_ball(-keys, self.probabilities, self.movable)
 
     def lowest(self, keys: Array) -> Array:
-        liking = jnp.where(self.possible, -lax.stop_gradient(keys), -jnp.inf)
-        favourite = first(liking == top(liking)[None])
-        is_favourite = lax.broadcasted_iota(jnp.int32, liking.shape, 0) == favourite[None]
+        is_favourite = _is_lowest(keys, self.possible)
         return self._kept(keys) + jnp.where(is_favourite, self.movable[None], 0)
 
     def lowest_mean(self, keys: Array) -> Array:
@@ -278,7 +320,7 @@ class IntervalMDP(RobustMDP):
         return self.lower + self.widths > 0
 
     def lowest(self, keys: Array) -> Array:
-        return self.lower + _filled(keys, self.widths, self.budget)
+        return self.lower + _share_in_intervals(keys, self.widths, self.budget, self.lower)
 
 
 @model
