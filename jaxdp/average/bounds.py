@@ -35,7 +35,7 @@ def rates(mdp: MDP, bias: Array) -> Array:
     return bellman.advantages(bias) + bellman.rounding(bias)
 
 
-def above(a: Array, b: Array) -> Array:
+def add_up(a: Array, b: Array) -> Array:
     """At least `a + b`, even if `a` was rounded once."""
     size = jnp.where(a == -jnp.inf, 0, abs(a) + abs(b))
     return a + b + 4 * roundoff(size) * size
@@ -46,7 +46,7 @@ def highest(mdp: MDP, rate: Array) -> Array:
     return peak(jnp.where(mdp.available & (mdp.ending > 0), 0, rate))
 
 
-def lasting(mdp: MDP, rate: Array, enough: Array, active: Array) -> Array:
+def drop_passing(mdp: MDP, rate: Array, enough: Array, active: Array) -> Array:
     """The rates, with `-inf` for pairs that cannot recur, as far as any exceeds `enough[S]`.
 
     A huge reward that is paid once leaves a huge rounding in its rate. Label each state with the

@@ -11,6 +11,7 @@ from jaxdp import linear
 from jaxdp.core.discount import Discount
 from jaxdp.core.lanes import repeat
 from jaxdp.episodes import graph
+from jaxdp.linear.iterative import ROUGHLY
 from jaxdp.linear.solver import DIRECT_STATES
 from jaxdp.models.base import MDP
 from jaxdp.models.entries import has_entries
@@ -18,8 +19,6 @@ from jaxdp.unstable import host
 
 _FAINT = {"float64": 2.0**-30, "float32": 2.0**-18}
 """One over a horizon that is long, and yet leaves a value seven digits, or in float32 two."""
-_ROUGHLY = 2.0**-6
-"""Visits that are right to this share tell which states are visited often."""
 
 
 def faint_discount(dtype: np.dtype) -> Discount:
@@ -53,7 +52,7 @@ def closed_classes(chain: MDP, active: Array) -> Classes:
     """Find the classes. Round trips from a rarely visited head would be too long to compute."""
     chain = lax.stop_gradient(chain)
     system = linear.System(chain, faint_discount(chain.dtype), jnp.ones_like(chain.start))
-    visits = linear.solve(system, enough=_ROUGHLY, active=active, transpose=True).x
+    visits = linear.solve(system, enough=ROUGHLY, active=active, transpose=True).x
     if chain.num_states <= DIRECT_STATES or not has_entries(chain):
         return Classes(_by_sweeps(chain, visits, active))
     none = jnp.full(chain.num_states, -1, jnp.int32)

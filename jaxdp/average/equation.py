@@ -3,15 +3,16 @@
     g(s) = max_a E[g(s')]
     g(s) + h(s) = max_a r(s, a) + E[h(s')], over the actions that attain the first maximum.
 
-The second is the Bellman equation at gamma 1 with the rewards `r - g`. A value is `[g, h]`.
+The second is the Bellman equation at gamma 1 with the rewards `r - g`. The loop carries a
+`Value` as one array.
 """
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxdp import linear
-from jaxdp.average.classes import closed_classes, faint_discount
-from jaxdp.average.evaluation import long_run
+from jaxdp.average.classes import Classes, closed_classes, faint_discount
+from jaxdp.average.evaluation import Value, evaluate
 from jaxdp.bellman.equation import TIE_ROUNDINGS, Bellman, Improvement
 from jaxdp.bellman.rules import Maximum
 from jaxdp.core.discount import Discount
@@ -50,6 +51,18 @@ def slope_noise(mdp: MDP, gains: Array, size: Array) -> Array:
     return own + mdp.relative_error * size
 
 
+def evaluate_chain(
+    chain: MDP, classes: Classes, rewards: Array, active: Array
+) -> tuple[Value, Array]:
+    """A chain's value under these rewards, and the sweeps that it took."""
+
+    def solve(system: linear.System, steps: Array) -> linear.Solved:
+        return linear.solve(system, steps=steps, active=active)
+
+    value, sweeps = evaluate(chain, classes, rewards, solve)
+    return Value(*(jnp.where(chain.terminal, 0, x) for x in value)), sweeps
+
+
 @model
 class AverageBellman(Bellman):
     """Policy iteration on this equation is Howard's, for any number of closed classes."""
@@ -60,37 +73,36 @@ class AverageBellman(Bellman):
         return cls(mdp, Discount.none(mdp.dtype), Maximum(), active)
 
     def evaluate(self, policy: Array, guess: Array, enough: Array | float) -> tuple[Array, Array]:
-        def solve(system: linear.System) -> tuple[Array, Array]:
-            solved = linear.solve(system, active=self.active)
-            return solved.x, solved.sweeps
-
         chain = follow(self.mdp, policy)
-        run = long_run(chain, closed_classes(chain, self.active), chain.rewards[0], solve)
-        return jnp.where(self.mdp.terminal[None], 0, jnp.stack([run.gains, run.bias])), run.sweeps
+        classes = closed_classes(chain, self.active)
+        value, sweeps = evaluate_chain(chain, classes, chain.rewards[0], self.active)
+        return jnp.stack(value), sweeps
 
     def improve(self, policy: Array, value: Array, least_gain: Array | float) -> Improvement:
         """Move towards higher gains where that is possible, and elsewhere improve the bias."""
-        rise, level = self._against(policy, value[0])
-        better, change = self._of_bias(level, value[0]).improve(policy, value[1], least_gain)
+        gains, bias, _ = value
+        rise, level = self._compare_gains(policy, gains)
+        better, change = self._of_bias(level, gains).improve(policy, bias, least_gain)
         return Improvement(jnp.where(top(rise) > 0, first_best(rise), better), change)
 
     def level(self, policy: Array, gains: Array) -> Array:
         """`[A, S]`, the actions that lead to gains no lower than the policy's."""
-        return self._against(policy, gains)[1]
+        return self._compare_gains(policy, gains)[1]
 
-    def first_tied(self, policy: Array, value: Array, most: Array) -> Array:
+    def first_tied(self, policy: Array, value: Value, most: Array) -> Array:
         """The first action that ties with the policy's in both equations, within `most`."""
-        bellman = self._of_bias(self.level(policy, value[0]), value[0])
-        advantages = bellman.advantages(value[1])
-        margin = TIE_ROUNDINGS * roundoff(value) * abs(value).sum(0)
-        margin = jnp.minimum(margin + pick(bellman.rounding(value[1]), policy), most)
+        gains, bias, _ = value
+        bellman = self._of_bias(self.level(policy, gains), gains)
+        advantages = bellman.advantages(bias)
+        margin = TIE_ROUNDINGS * roundoff(bias) * (abs(gains) + abs(bias))
+        margin = jnp.minimum(margin + pick(bellman.rounding(bias), policy), most)
         # A loss of gain that rounding hides in one step could add up over many.
-        slope, _ = slopes(self.mdp, value[0])
+        slope, _ = slopes(self.mdp, gains)
         tied = advantages >= (pick(advantages, policy) - margin)[None]
         tied &= slope >= jnp.minimum(pick(slope, policy), 0)[None]
         return jnp.where(top(tied), first(tied), policy)
 
-    def _against(self, policy: Array, gains: Array) -> tuple[Array, Array]:
+    def _compare_gains(self, policy: Array, gains: Array) -> tuple[Array, Array]:
         """How much higher each action's next gain surely is than the policy's, and `level`."""
         slope, size = slopes(self.mdp, gains)
         kept = pick(slope, policy)  # It would be 0 if the gains were exact.

@@ -12,20 +12,21 @@ from jax import Array, lax
 
 from jaxdp.average.classes import Classes
 from jaxdp.core.discount import Discount
-from jaxdp.core.reductions import peaks
-from jaxdp.linear import System
+from jaxdp.core.reductions import norm, peaks
+from jaxdp.linear import Solved, System
 from jaxdp.models.base import MDP
 
-Solver = Callable[[System], tuple[Array, Array]]
-"""Gives a system's solution, and the sweeps that it took."""
+Solver = Callable[[System, Array], Solved]
+"""Solves a system, given the length of its longest episodes, or 0 if that is not yet known."""
 
 
-class LongRun(NamedTuple):
-    """What a chain earns in each step in the long run, and in all beyond that."""
+class Value(NamedTuple):
+    """What a chain earns in each step in the long run, and in all beyond that. `[S]` each."""
 
     gains: Array
     bias: Array
-    sweeps: Array
+    steps: Array
+    """The expected steps to a head or an end, or `inf` if a linear solve failed."""
 
 
 def until(chain: MDP, states: Array, rewards: Array) -> System:
@@ -33,25 +34,34 @@ def until(chain: MDP, states: Array, rewards: Array) -> System:
     return System(chain, Discount.none(chain.dtype), rewards).stopped(states)
 
 
-def long_run(
-    chain: MDP, classes: Classes, rewards: Array, solve: Solver, *, with_bias: bool = True
-) -> LongRun:
-    """Evaluate a chain. It is differentiable if `solve` is."""
+def evaluate(
+    chain: MDP,
+    classes: Classes,
+    rewards: Array,
+    solve: Solver,
+    *,
+    with_bias: bool = True,
+    smooth: bool = False,
+) -> tuple[Value, Array]:
+    """The value and the sweeps. With `smooth`, it is differentiable by the probabilities too."""
     is_head, is_recurrent = classes.is_head, classes.is_recurrent
-    ones, never_ends = jnp.ones_like(rewards), ~(chain.ending > 0).any()
+    ones, ending = jnp.ones_like(rewards), chain.ending[0]
+    # No round trip passes a transient state, whose own totals may be too large to hold. But one
+    # will as soon as a probability of 0 grows, so a derivative needs those totals too.
+    is_counted = is_recurrent | smooth
 
-    def on_the_way(x: Array) -> Array:
-        return jnp.where(is_head, 0, x)
+    def on_the_way(x: Array, states: Array | bool = True) -> Array:
+        return jnp.where(states & ~is_head, x, 0)
 
     def in_classes(x: Array, total: Array, steps: Array) -> tuple[Array, Array]:
-        """Each class's mean of x, and the part of it that all states are known to share."""
+        """Each class's mean of x, and that mean if all states share it, which saves a solve."""
         means = classes.spread((x + chain.expect(total)[0]) / (1 + chain.expect(steps)[0]))
         frozen = lax.stop_gradient(means)
         fall, high = peaks(*(jnp.where(is_recurrent, y, -jnp.inf) for y in (-frozen, frozen)))
-        return means, jnp.where(never_ends & (high == -fall), high, 0)
+        return means, jnp.where(~(ending > 0).any() & (high == -fall), high, 0)
 
     def on_arrival(means: Array, shared: Array) -> Array:
-        return jnp.where(is_head, means - shared, 0)
+        return jnp.where(is_head, means - shared, -ending * shared)
 
     def everywhere(means: Array, shared: Array, arriving: Array) -> Array:
         return jnp.where(is_recurrent, means, shared + arriving)
@@ -59,26 +69,30 @@ def long_run(
     def gains(steps: Array, total: Array, arriving: Array, *_: Array) -> Array:
         return everywhere(*in_classes(rewards, total, steps), arriving)
 
-    # Each right-hand side is made from the solutions before it. Transient states have no part in
-    # a round trip, and their own totals may be too large to hold.
+    # Each right-hand side is made from the solutions before it. The first three give the gains.
+    # The others give the excess of the rewards over the gains, and its own long-run mean.
     sides: list[Callable[..., Array]] = [
-        lambda *_: on_the_way(is_recurrent * ones),
-        lambda *_: on_the_way(is_recurrent * rewards),
+        lambda *_: on_the_way(ones, is_counted | with_bias),
+        lambda *_: on_the_way(rewards, is_counted),
         lambda steps, total, *_: on_arrival(*in_classes(rewards, total, steps)),
         lambda *earlier: on_the_way(rewards - gains(*earlier)),
-        lambda *earlier: on_the_way(is_recurrent * earlier[3]),
+        lambda *earlier: on_the_way(earlier[3], is_counted),
         lambda *earlier: on_arrival(*in_classes(earlier[3], earlier[4], earlier[0])),
     ][: 6 if with_bias else 3]
 
-    def solve_next(found: Array, turn: Array) -> tuple[Array, Array]:
-        x, sweeps = solve(until(chain, is_head, lax.switch(turn, sides, *found)))
-        return lax.dynamic_update_index_in_dim(found, x, turn, 0), sweeps
+    def solve_next(found: Array, turn: Array) -> tuple[Array, tuple[Array, Array]]:
+        system = until(chain, is_head, lax.switch(turn, sides, *found))
+        x, ok, sweeps = solve(system, norm(lax.stop_gradient(found[0])))
+        return lax.dynamic_update_index_in_dim(found, x, turn, 0), (ok, sweeps)
 
-    # As a loop, the linear solver is compiled once.
-    turns = jnp.arange(len(sides), dtype=jnp.int32)
-    found, sweeps = lax.scan(solve_next, jnp.zeros((len(sides), len(ones)), ones.dtype), turns)
-    bias = jnp.zeros_like(ones)
-    if with_bias:  # The excess over the gains until a head is reached, less its long-run mean.
-        steps, _, _, excess, total, arriving = found
+    # As a loop, the linear solver is compiled once. Every solve after the first is told the steps.
+    # The derivative of the steps is such a solve, so for its sake they are found twice.
+    turns = jnp.array([0] * smooth + list(range(len(sides))), jnp.int32)
+    nothing = jnp.zeros((len(sides), len(ones)), ones.dtype)
+    found, (ok, sweeps) = lax.scan(solve_next, nothing, turns)
+    steps, bias = found[0], jnp.zeros_like(ones)
+    if with_bias:
+        excess, total, arriving = found[3:]
         bias = excess - everywhere(*in_classes(excess, total, steps), arriving)
-    return LongRun(gains(*found), bias, sweeps.sum(dtype=jnp.int32))
+    steps = jnp.where(ok.all(), steps, jnp.inf)
+    return Value(gains(*found), bias, steps), sweeps.sum(dtype=jnp.int32)

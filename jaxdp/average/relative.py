@@ -11,13 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxdp.average.bias import scramble
 from jaxdp.average.equation import paying, undiscounted
+from jaxdp.average.evaluation import Value
 from jaxdp.average.search import Found, Task
 from jaxdp.bellman.equation import TIE_ROUNDINGS, Bellman, finite_guess
 from jaxdp.certificate import ties
 from jaxdp.certificate.stop import JITTER, NEGLIGIBLE
 from jaxdp.core.lanes import repeat
-from jaxdp.core.reductions import anywhere, first, is_single, peaks, pick, roundoff, top
+from jaxdp.core.reductions import anywhere, first, is_single, norm, peaks, pick, roundoff, top
 from jaxdp.models.chain import follow
 
 _TURN, _SHRINK = 8, 3 / 4
@@ -25,6 +27,8 @@ _TURN, _SHRINK = 8, 3 / 4
 reach rounding, which is about what policy iteration costs."""
 _MOST_NOISE = TIE_ROUNDINGS * roundoff(np.zeros((), np.float32))
 """A tie in float32. Its worst case on long rows would pass a slow part off as noise."""
+_DISTURBANCE = 2**12
+"""The roundings by which the start is disturbed. A few hundred would be lost among the others."""
 
 
 class _Iterate(NamedTuple):
@@ -38,7 +42,7 @@ class _Iterate(NamedTuple):
     goes_on: Array
 
 
-def _flattened(bellman: Bellman, bias: Array) -> tuple[_Iterate, Array]:
+def _flatten(bellman: Bellman, bias: Array) -> tuple[_Iterate, Array]:
     """Sweep for as long as the span falls quickly. Says whether it fell to rounding."""
 
     def turn(_: Array, old: _Iterate) -> _Iterate:
@@ -59,35 +63,37 @@ def _flattened(bellman: Bellman, bias: Array) -> tuple[_Iterate, Array]:
     return end, end.span <= noise * end.size
 
 
-def greedy_for(task: Task, found: Found, value: Array, blur: Array | float = 0.0) -> Found:
-    """The greedy policy of `value`, `[g, h]`, with Odoni's bounds. h may be off by `blur`."""
+def take_greedy(task: Task, found: Found, value: Value, blur: Array | float = 0.0) -> Found:
+    """The greedy policy of a value, with Odoni's bounds. The bias may be off by `blur`."""
     plain, zero = undiscounted(task.mdp, task.active), jnp.zeros_like(task.mdp.start)
-    advantages, rounding = plain.advantages(value[1]), plain.rounding(value[1])
-    own = abs(value[0]) * is_single(zero)  # Float64 aims at the same error, however large the gain.
-    most = NEGLIGIBLE * task.allowed(own, value[0])
-    policy = first(ties.tied(advantages, rounding, ties.own_margin(value[1]) + blur, most))
+    advantages, rounding = plain.advantages(value.bias), plain.rounding(value.bias)
+    most = NEGLIGIBLE * task.allowed(abs(value.gains) if is_single(zero) else zero, value.gains)
+    policy = first(ties.tied(advantages, rounding, ties.own_margin(value.bias) + blur, most))
     # The end of an episode is one more state, with a gain of 0.
     sides = -pick(advantages - rounding, policy), top(advantages + rounding)
     fall, rise = (jnp.where(task.mdp.has_end, jnp.maximum(x, 0), x) for x in peaks(*sides))
-    found = found._replace(policy=policy, value=value, low=zero - fall, high=zero + rise)
-    return found.judged(task, abs(found.gains) * is_single(zero))
+    return found._replace(policy=policy, value=value, low=zero - fall, high=zero + rise).judge(task)
 
 
 @jax.jit
 def search(task: Task, init: Array | None) -> Found:
     """The answer, if it `holds`. Otherwise the sweeps were slow, and it is of no use."""
-    mdp, zero, no = task.mdp, jnp.zeros_like(task.mdp.start), jnp.bool_(False)
+    mdp, zero = task.mdp, jnp.zeros_like(task.mdp.start)
     bellman = undiscounted(mdp, task.active & ~anywhere(mdp.ending > 0))
-    run, is_flat = _flattened(bellman, zero if init is None else finite_guess(init, mdp))
-    value = jnp.stack([zero + run.gain, run.bias])
-    found = Found(zero.astype(jnp.int32), value, zero, zero, run.turns, run.turns, no, no)
-    found = greedy_for(task, found, value, ties.own_margin(run.size))
+    # If a chain has parts that are almost never left, sweeps cannot tell how their biases differ.
+    # A disturbed start leaves those parts at different levels, which the second run then notices.
+    share = min(_DISTURBANCE * roundoff(zero) * len(zero) ** 0.5, 1)
+    guess = zero if init is None else finite_guess(init, mdp)
+    run, is_flat = _flatten(bellman, guess + share * norm(top(mdp.rewards)) * scramble(zero))
+    found = Found.unproven(zero.astype(jnp.int32), run.turns, run.turns, zero)
+    value = Value(zero + run.gain, run.bias, zero)
+    found = take_greedy(task, found, value, ties.own_margin(run.size))
 
     # The bias has a long-run mean of 0. That mean is the gain of a chain that pays the bias.
     chain = paying(follow(bellman.at(run.bias).mdp, found.policy), run.bias[None])
-    mean, is_level = _flattened(undiscounted(chain, is_flat & found.holds), zero)
+    mean, is_level = _flatten(undiscounted(chain, is_flat & found.holds), zero)
     return found._replace(
-        value=jnp.stack([value[0], run.bias - mean.gain]),
+        value=value._replace(bias=run.bias - mean.gain),
         sweeps=_TURN * (run.turns + mean.turns),
         holds=is_level,
     )

@@ -3,63 +3,60 @@
 The bounds of `relative` hold whatever nature does.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxdp.algorithms.base import Start
-from jaxdp.algorithms.loop import Run, iterate
 from jaxdp.algorithms.policy_iteration import PolicyIteration
-from jaxdp.average.equation import AverageBellman, faintly_discounted, undiscounted
-from jaxdp.average.relative import greedy_for
-from jaxdp.average.search import Found, Task
+from jaxdp.average.equation import AverageBellman, faintly_discounted
+from jaxdp.average.evaluation import Value
+from jaxdp.average.relative import take_greedy
+from jaxdp.average.search import MOST_CORRECTIONS, Found, Task, bound_bias, run_to_end
 from jaxdp.bellman.equation import finite_guess
-from jaxdp.certificate.stop import NEGLIGIBLE, Never
+from jaxdp.certificate.stop import NEGLIGIBLE
 from jaxdp.core.lanes import repeat, select
 from jaxdp.core.reductions import peaks
 
-_MOST_CORRECTIONS = 32
-"""These mend only the choices that a faint discount tipped, and the bound holds anyway."""
+
+class _Choices(NamedTuple):
+    best: Found
+    policy: Array
+    bias: Array
+    """What the two sides do next: nature's choices follow from the bias."""
+    has_moved: Array
 
 
 @jax.jit
 def search(task: Task, init: Array | None) -> Found:
     """Solve under a faint discount, and then evaluate the choices of both sides without one."""
-    mdp, stop = task.mdp, Never()
+    mdp, zero = task.mdp, jnp.zeros_like(task.mdp.start)
     faint = faintly_discounted(mdp, task.active)
-    plain, zero = undiscounted(mdp, task.active), jnp.zeros_like(mdp.start)
     guess = zero if init is None else finite_guess(init, mdp)
-    begin = Run.first(faint, guess, stop)
-    run, policy = iterate(
-        PolicyIteration(), faint, stop, Start(guess, None), begin, task.max_iterations
-    )
+    begin = Start(guess, None)
+    run, policy = run_to_end(PolicyIteration(), faint, begin, guess, task.max_iterations)
 
-    def correct(
-        n: Array, state: tuple[Found, Array, Array, Array]
-    ) -> tuple[Found, Array, Array, Array]:
-        best, policy, bias, _ = state
-        gamma = jnp.where(n == 0, faint.discount.gamma, plain.discount.gamma)
-        fixed = AverageBellman.of(mdp.at(bias, gamma), task.active & ~best.holds)
-        value, sweeps = fixed.evaluate(policy, zero, 0.0)
-        new = greedy_for(task, best, value)
+    def correct(n: Array, old: _Choices) -> _Choices:
+        gamma, best = jnp.where(n == 0, faint.discount.gamma, 1), old.best
+        fixed = AverageBellman.of(mdp.at(old.bias, gamma), task.active & ~best.holds)
+        value, sweeps = fixed.evaluate(old.policy, zero, 0.0)
+        new = take_greedy(task, best, Value(*value))
         is_better = new.high[0] - new.low[0] < best.high[0] - best.low[0]
-        best = select((n == 0) | is_better, new, best)
-        return (
-            best._replace(sweeps=best.sweeps + sweeps),
-            new.policy,
-            value[1],
-            (value[1] != bias).any(),
-        )
+        best = select((n == 0) | is_better, new, best)._replace(sweeps=best.sweeps + sweeps)
+        return _Choices(best, new.policy, new.value.bias, (new.value.bias != old.bias).any())
 
-    def unfinished(n: Array, state: tuple[Found, Array, Array, Array]) -> Array:
-        return ~state[0].holds & state[3] & (n < jnp.where(run.is_last, _MOST_CORRECTIONS, 1))
+    def unfinished(n: Array, state: _Choices) -> Array:
+        most = jnp.where(run.is_last, MOST_CORRECTIONS, 1)
+        return ~state.best.holds & state.has_moved & (n < most)
 
-    counts = run.iterations, run.sweeps, ~run.is_last, jnp.bool_(False)
-    unknown = Found(policy, jnp.stack([zero, zero]), zero - jnp.inf, zero + jnp.inf, *counts)
-    return repeat(unfinished, correct, (unknown, policy, run.value, task.active))[0]
+    found = Found.unproven(policy, run.iterations, run.sweeps, zero)._replace(is_cut=~run.is_last)
+    start = _Choices(found, policy, run.value, task.active)
+    return bound_bias(task, repeat(unfinished, correct, start).best)
 
 
 def are_unequal(found: Found) -> Array:
     """Whether a finished search is unproven because the gains that it found differ by state."""
-    fall, rise = peaks(-found.value[0], found.value[0])
+    fall, rise = peaks(-found.value.gains, found.value.gains)
     return ~found.is_cut & (rise + fall >= NEGLIGIBLE * (found.high[0] - found.low[0]))

@@ -1,4 +1,4 @@
-"""The stages of an average-reward run: a first policy, policy iteration, and a finer bound."""
+"""The steps of an average-reward run: a first policy, policy iteration, and finer bounds."""
 
 import functools
 from typing import NamedTuple
@@ -11,14 +11,19 @@ from jaxdp.algorithms.adaptive import Adaptive
 from jaxdp.algorithms.base import Algorithm, Start
 from jaxdp.algorithms.loop import Run, iterate
 from jaxdp.algorithms.policy_iteration import PolicyIteration
-from jaxdp.average import bounds
-from jaxdp.average.equation import AverageBellman, faintly_discounted, paying, slopes, undiscounted
+from jaxdp.average import bias, bounds
+from jaxdp.average.equation import AverageBellman, faintly_discounted, paying, undiscounted
+from jaxdp.average.evaluation import Value
 from jaxdp.bellman.equation import Bellman, finite_guess
 from jaxdp.certificate.bounds import rounded_up
-from jaxdp.certificate.stop import NEGLIGIBLE, Never, Tolerance
+from jaxdp.certificate.stop import ACCURACY, NEGLIGIBLE, Never, Tolerance
 from jaxdp.core.lanes import select
-from jaxdp.core.reductions import is_single, norm, one_hot, peak, roundoff, total
+from jaxdp.core.reductions import is_single, norm, one_hot, peak, peaks, roundoff, total
 from jaxdp.models.base import MDP
+from jaxdp.models.chain import follow
+
+MOST_CORRECTIONS = 32
+"""The improvements allowed to a policy that is already nearly optimal. The bound holds anyway."""
 
 
 class Task(NamedTuple):
@@ -29,23 +34,28 @@ class Task(NamedTuple):
     max_iterations: Array | None
     active: Array
 
+    @property
+    def reward_size(self) -> Array:
+        """The largest |expected reward|."""
+        least, most = self.mdp.reward_range()
+        return peak(jnp.maximum(-least, most))
+
     def allowed(self, own: Array, gains: Array) -> Array:
         """`[S]`, the error that counts as converged where the mean of |reward| is `own`."""
-        least, most = self.mdp.reward_range()
-        size = peak(jnp.maximum(-least, most))
         # Gains of exactly 0 can be proven only to within the rounding of a rounding.
-        scale = jnp.maximum(norm(gains), roundoff(gains) * jnp.minimum(size, 1))
-        return Tolerance(self.tol, size).allowed(own, scale)
+        scale = jnp.maximum(norm(gains), roundoff(gains) * jnp.minimum(self.reward_size, 1))
+        return Tolerance(self.tol, self.reward_size).allowed(own, scale)
 
 
 class Found(NamedTuple):
-    """A policy with its gains and bias. They, and the best gains, are from `low` to `high`."""
+    """A policy with its value. Its gains, and the best gains, are from `low` to `high`."""
 
     policy: Array
-    value: Array
-    """`[2, S]`."""
+    value: Value
     low: Array
     high: Array
+    bias_error: Array
+    """About how far the bias may be off."""
     iterations: Array
     sweeps: Array
     is_cut: Array
@@ -53,10 +63,18 @@ class Found(NamedTuple):
     holds: Array
     """Whether the interval is narrow enough."""
 
+    @classmethod
+    def unproven(cls, policy: Array, iterations: Array, sweeps: Array, like: Array) -> "Found":
+        """A policy of which nothing is known yet."""
+        zero, no = jnp.zeros_like(like), jnp.bool_(False)
+        interval = zero - jnp.inf, zero + jnp.inf
+        return cls(policy, Value(zero, zero, zero), *interval, zero[0], iterations, sweeps, no, no)
+
     @property
     def gains(self) -> Array:
         """`[S]`, within the interval even if the evaluation failed."""
-        gains = jnp.where(jnp.isfinite(self.value[0]), self.value[0], (self.low + self.high) / 2)
+        gains = self.value.gains
+        gains = jnp.where(jnp.isfinite(gains), gains, (self.low + self.high) / 2)
         return jnp.fmin(jnp.fmax(gains, self.low), self.high)
 
     @property
@@ -64,11 +82,24 @@ class Found(NamedTuple):
         """`[S]`, the most that each of the gains is off."""
         return rounded_up(jnp.maximum(self.high - self.gains, self.gains - self.low))
 
-    def judged(self, task: Task, own: Array) -> "Found":
-        """With `holds` filled in. By default the policy's loss counts too."""
+    def judge(self, task: Task, own: Array | None = None) -> "Found":
+        """Fill in `holds`, given each state's mean of |reward| if that has been found.
+
+        Until then float64 aims at the same small error in every state, however large its gain.
+        """
+        own = abs(self.gains) * is_single(self.low) if own is None else own
+        # With no `tol`, what the policy loses counts as an error too.
         off = rounded_up(self.high - self.low) if task.tol is None else self.errors
         holds = (off <= task.allowed(own, self.gains)) & (off < jnp.inf)
         return self._replace(holds=holds.all())
+
+    @jax.jit
+    def has_accurate_bias(self, task: Task) -> Array:
+        """Whether the bias is good enough. A `tol` asks nothing of it."""
+        depth, height = peaks(-self.value.bias, self.value.bias)
+        rewards = peak(jnp.where(task.mdp.available, task.mdp.gross_rewards, 0))
+        allowed = ACCURACY[depth.dtype.name] * jnp.maximum(depth + height, rewards)
+        return (task.tol is not None) | ((self.bias_error <= allowed) & (allowed < jnp.inf))
 
 
 class _Exactly(Never):
@@ -81,14 +112,15 @@ class _Exactly(Never):
         return self._goal
 
 
-def _run(
+def run_to_end(
     algorithm: Algorithm, bellman: Bellman, start: Start, value: Array, limit: Array | int | None
 ) -> tuple[Run, Array]:
+    """Run an algorithm until it has finished by its own account, or has reached the limit."""
     stop = _Exactly(jnp.zeros((), value.dtype))
     return iterate(algorithm, bellman, stop, start, Run.first(bellman, value, stop), limit)
 
 
-def _left(task: Task, iterations: Array) -> Array | None:
+def _iterations_left(task: Task, iterations: Array) -> Array | None:
     return None if task.max_iterations is None else task.max_iterations - iterations
 
 
@@ -99,7 +131,7 @@ def first_policy(task: Task, init: Array | None, sweeps_first: bool) -> Found:
     On the way to it lie policies with a set of states that takes 10^100 steps to leave. No float
     holds their bias, but a discount bounds their values.
     """
-    mdp, zero, no = task.mdp, jnp.int32(0), jnp.bool_(False)
+    mdp, zero = task.mdp, jnp.int32(0)
     bellman = faintly_discounted(mdp, task.active)
     value = jnp.zeros_like(mdp.start)
     init = None if init is None else finite_guess(init, mdp)
@@ -111,129 +143,136 @@ def first_policy(task: Task, init: Array | None, sweeps_first: bool) -> Found:
             at_random = mdp.available / total(mdp.available.astype(mdp.dtype))[None]
             value, sweeps = bellman.evaluate(at_random, value, 0.0)
             value = jnp.where(jnp.isfinite(value), value, 0)
-            run, _ = _run(Adaptive(sweeps), bellman, Start(value, None), value, task.max_iterations)
+            begin = Start(value, None)
+            run, _ = run_to_end(Adaptive(sweeps), bellman, begin, value, task.max_iterations)
             assert run.policy is not None
             policy, value = run.policy, run.value
             iterations, sweeps = run.iterations, sweeps + run.sweeps
-        left = _left(task, iterations)
-        run, policy = _run(PolicyIteration(), bellman, Start(None, policy), value, left)
+        left = _iterations_left(task, iterations)
+        run, policy = run_to_end(PolicyIteration(), bellman, Start(None, policy), value, left)
         iterations, sweeps = iterations + run.iterations, sweeps + run.sweeps
-    unknown = jnp.full_like(value, jnp.inf)
-    return Found(policy, jnp.stack([value, value]), -unknown, unknown, iterations, sweeps, no, no)
+    return Found.unproven(policy, iterations, sweeps, value)
 
 
-def _improved(
+def _improve(
     mdp: MDP, rewards: Array, found: Found, active: Array, limit: Array | int
-) -> tuple[Run, Array]:
-    """Policy iteration from the policy found, with other rewards."""
-    equation = AverageBellman.of(paying(mdp, rewards), active)
-    return _run(PolicyIteration(), equation, Start(None, found.policy), found.value, limit)
+) -> tuple[Run, Value, Array]:
+    """Policy iteration from the policy found, with other rewards. Gives the next policy too."""
+    equation, start = AverageBellman.of(paying(mdp, rewards), active), Start(None, found.policy)
+    run, policy = run_to_end(PolicyIteration(), equation, start, jnp.stack(found.value), limit)
+    return run, Value(*run.value), policy
 
 
 def _only(policy: Array, table: Array) -> Array:
+    """The table with `-inf`, which makes an action unavailable, off the policy."""
     return jnp.where(one_hot(policy, len(table)), table, -jnp.inf)
 
 
-def _against(mdp: MDP, found: Found) -> Array:
-    """The most that the negated rate of each of the policy's pairs can be, `[A, S]`."""
-    bellman = undiscounted(mdp, jnp.bool_(True))
-    bias = found.value[1]
-    return _only(found.policy, bellman.rounding(bias) - bellman.advantages(bias))
+def _negated_rates(mdp: MDP, found: Found) -> Array:
+    """`[A, S]`, at least minus the rate of each of the policy's pairs."""
+    bellman, h = undiscounted(mdp, jnp.bool_(True)), found.value.bias
+    return _only(found.policy, bellman.rounding(h) - bellman.advantages(h))
 
 
 @jax.jit
 def search(task: Task, found: Found) -> Found:
     """Improve the policy to the end. Then take the first of tied actions, and evaluate that."""
     mdp = task.mdp
-    left = _left(task, found.iterations)
+    left = _iterations_left(task, found.iterations)
     equation = AverageBellman.of(mdp, task.active)
     limit = PolicyIteration().limit(equation) if left is None else left
 
     def one_pass(n: Array, carry: tuple[Found, Array]) -> tuple[Found, Array]:
         old, active = carry
         is_first = n == 0
-        run, better = _improved(mdp, mdp.rewards, old, active, jnp.where(is_first, limit, 1))
-        gains = run.value[0]
-        most = NEGLIGIBLE * task.allowed(jnp.zeros_like(gains), gains)
-        tied = jnp.where(run.is_last, equation.first_tied(better, run.value, most), better)
+        run, value, better = _improve(mdp, mdp.rewards, old, active, jnp.where(is_first, limit, 1))
+        most = NEGLIGIBLE * task.allowed(jnp.zeros_like(value.gains), value.gains)
+        tied = jnp.where(run.is_last, equation.first_tied(better, value, most), better)
         new = old._replace(
             policy=jnp.where(is_first, tied, old.policy),
-            value=run.value,
-            high=jnp.fmin(old.high, bounds.highest(mdp, bounds.rates(mdp, run.value[1]))),
-            iterations=old.iterations + is_first * run.iterations,
+            value=value,
+            high=jnp.fmin(old.high, bounds.highest(mdp, bounds.rates(mdp, value.bias))),
+            iterations=old.iterations + jnp.where(is_first, run.iterations, 0),
             sweeps=old.sweeps + run.sweeps,
             is_cut=jnp.where(is_first, ~run.is_last, old.is_cut),
         )
         return select(active, new, old), active & (new.is_cut | (tied != better).any())
 
     found, _ = lax.fori_loop(0, 2, one_pass, (found, task.active))
-    low = -bounds.highest(paying(mdp, _only(found.policy, mdp.rewards)), _against(mdp, found))
-    found = found._replace(low=jnp.full_like(found.low, low))
-    # Float64 aims at the same small error in every state, however large its gain.
-    return found.judged(task, abs(found.gains) * is_single(low))
+    chain = paying(mdp, _only(found.policy, mdp.rewards))
+    low = -bounds.highest(chain, _negated_rates(mdp, found))
+    return bound_bias(task, found._replace(low=jnp.full_like(found.low, low))).judge(task)
 
 
-_UPPER, _AGAIN, _LOWER, _SCALE = range(4)
-_MOST_CORRECTIONS = 32
-"""These change only actions that were within rounding of the best, and the bound holds anyway."""
+def _chain_of(task: Task, found: Found) -> MDP:
+    return follow(undiscounted(task.mdp, task.active).at(found.value.bias).mdp, found.policy)
 
 
-def _may_be_optimal(mdp: MDP, found: Found) -> Array:
-    """`[A, S]`, the policy's pairs and those that the interval cannot tell from them.
+def bound_bias(task: Task, found: Found) -> Found:
+    """Fill in `bias_error` with the worst case, which is nearly always small enough."""
+    return found._replace(bias_error=bias.bound_error(_chain_of(task, found), found.value))
 
-    A state's own scale is the least mean of |reward| among these. The policy's alone would let
-    large rewards excuse the very error by which they were chosen.
-    """
-    keeps_gain = slopes(mdp, found.high)[0] >= (found.low - found.high)[None]
-    keeps_rate = bounds.rates(mdp, found.value[1]) >= (2 * found.low - found.high)[None]
-    return (keeps_gain & keeps_rate) | one_hot(found.policy, mdp.num_actions)
+
+@jax.jit
+def refine_bias(task: Task, found: Found) -> Found:
+    """Correct the bias, and estimate its error more closely."""
+    value, error, sweeps = bias.refine(_chain_of(task, found), found.value, task.active)
+    return found._replace(value=value, bias_error=error, sweeps=found.sweeps + sweeps)
+
+
+_SCALE, _UPPER, _EVALUATE, _RESCALE, _LOWER = range(5)
 
 
 @jax.jit
 def sharpen(task: Task, found: Found) -> Found:
     """A bound for each state, and one that does not grow with the bias.
 
-    What the rates leave of the gains are the rewards of another average-reward model. Its bias is a
-    correction that is too fine to be added to the first, and so is applied after it. Its best
-    policy may also be better than the one found. The four passes share one compiled search.
+    The rates would equal the gains if nothing were rounded. What is left of them are the rewards of
+    another average-reward model, whose gains are the errors. Five passes share one compiled search:
+
+    1. Find each state's scale: the largest mean of |reward| among the policies that tie.
+    2. Solve the model of the errors, for an upper bound. That may show a better policy.
+    3. If so, evaluate the new policy,
+    4. and find the scale again.
+    5. Solve the model of the errors for the policy alone, and negated, for a lower bound.
     """
     mdp = task.mdp
     equation = AverageBellman.of(mdp, task.active)
 
     def one_pass(n: Array, carry: tuple[Found, Array, Array]) -> tuple[Found, Array, Array]:
-        old, is_stale, _ = carry
-        sign = jnp.where(n == _UPPER, 1, -1).astype(mdp.dtype)
-        gains = sign * old.value[0]
-        rate = jnp.where(n == _UPPER, bounds.rates(mdp, old.value[1]), _against(mdp, old))
-        left = bounds.above(rate - gains[None], jnp.zeros_like(rate))
+        old, own, has_changed = carry
+        is_upper, is_lower, is_scale = n == _UPPER, n == _LOWER, (n == _SCALE) | (n == _RESCALE)
+        rates = bounds.rates(mdp, old.value.bias)
+        level = equation.level(old.policy, old.value.gains)
+        ties = (level & (rates >= old.value.gains[None])) | one_hot(old.policy, mdp.num_actions)
+        gains = jnp.where(is_upper, old.value.gains, -old.value.gains)
+        rate = jnp.where(is_upper, rates, _negated_rates(mdp, old))
+        left = bounds.add_up(rate - gains[None], jnp.zeros_like(rate))
         rewards = jnp.select(
-            [n == _UPPER, n == _AGAIN, n == _LOWER],
-            [
-                jnp.where(equation.level(old.policy, gains), left, -jnp.inf),
-                _only(old.policy, mdp.rewards),
-                left,
-            ],
-            jnp.where(_may_be_optimal(mdp, old), -(mdp.gross_rewards), -jnp.inf),
+            [is_scale, is_upper, is_lower],
+            [jnp.where(ties, mdp.gross_rewards, -jnp.inf), jnp.where(level, left, -jnp.inf), left],
+            _only(old.policy, mdp.rewards),
         )
-        active = task.active & ((n != _AGAIN) | is_stale)
-        run, policy = _improved(mdp, rewards, old, active, _MOST_CORRECTIONS)
+        active = task.active & (has_changed | ((n != _EVALUATE) & (n != _RESCALE)))
+        run, value, policy = _improve(mdp, rewards, old, active, MOST_CORRECTIONS)
 
-        errors = paying(mdp, left)
-        rate = bounds.above(bounds.rates(errors, run.value[1]), gains[None])
-        bounding = task.active & ((n == _UPPER) | (n == _LOWER))
-        allowed = task.allowed(jnp.zeros_like(gains), gains)
-        rate = bounds.lasting(errors, rate, gains + NEGLIGIBLE * allowed, bounding)
-        bound = bounds.ceiling(errors, old.policy, gains, rate, bounding)
-        is_better = (n == _UPPER) & (run.value[0] > NEGLIGIBLE * allowed).any()
+        errors, is_bounding = paying(mdp, left), task.active & (is_upper | is_lower)
+        rate = bounds.add_up(bounds.rates(errors, value.bias), gains[None])
+        negligible = NEGLIGIBLE * task.allowed(jnp.zeros_like(gains), gains)
+        rate = bounds.drop_passing(errors, rate, gains + negligible, is_bounding)
+        bound = bounds.ceiling(errors, old.policy, gains, rate, is_bounding)
+        # A policy whose lead is only the rounding of its own rewards is tied, and not better.
+        is_better = is_upper & (value.gains > negligible + 4 * mdp.relative_error * own).any()
         new = old._replace(
             policy=jnp.where(is_better, policy, old.policy),
-            value=jnp.where((n == _AGAIN) & is_stale, run.value, old.value),
-            high=jnp.where(n == _UPPER, jnp.fmin(old.high, bound), old.high),
-            low=jnp.where(n == _LOWER, jnp.fmax(-bound, -jnp.inf), old.low),
+            value=select(active & (n == _EVALUATE), value, old.value),
+            high=jnp.where(is_upper, jnp.fmin(old.high, bound), old.high),
+            low=jnp.where(is_lower, jnp.fmax(-bound, -jnp.inf), old.low),
             sweeps=old.sweeps + run.sweeps,
         )
-        return new, is_better & (policy != old.policy).any(), run.value[0]
+        own = jnp.where(active & is_scale, value.gains, own)
+        return new, own, has_changed | (new.policy != old.policy).any()
 
-    start = found, jnp.bool_(False), found.low
-    found, _, own = lax.fori_loop(_UPPER, _SCALE + 1, one_pass, start)
-    return found.judged(task, jnp.fmax(-own, abs(found.gains)))
+    start = found, jnp.zeros_like(found.low), jnp.bool_(False)
+    found, own, _ = lax.fori_loop(_SCALE, _LOWER + 1, one_pass, start)
+    return bound_bias(task, found).judge(task, jnp.fmax(own, abs(found.gains)))

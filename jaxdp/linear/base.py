@@ -17,6 +17,8 @@ class Request(NamedTuple):
     """A residual that is small enough. At 0, each equation is solved down to its own rounding."""
     active: Array | bool
     """False in a lane that is to make no trips."""
+    steps: Array | float
+    """The longest expected episode, or 0 if it is not known. See `longest_episode`."""
     effort: Array | float = math.inf
     """The multiply-adds that are worth spending. An elimination declines if it would need more."""
 

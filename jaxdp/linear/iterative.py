@@ -25,6 +25,8 @@ _QUICK = 256
 """Sweeps that shrink the error by this factor in one round need no help."""
 _NEAR_FLOOR = 32
 """Within this many roundings, a round that does not halve the error shows that it is noise."""
+ROUGHLY = 1 / (2 * _NEAR_FLOOR)
+"""Where every state pays 1, asking for this residual gives an answer within a factor of 2."""
 _INFLOW_ROUNDINGS = 16
 """A transposed equation adds up whole terms and not differences, from any number of states."""
 _SWEEPS_A_TEST = 4
@@ -34,8 +36,11 @@ _FAR = 256
 """A chain that takes this many steps to cross is slow, and needs no round to show it."""
 _HAND_OVER = 2**18
 """Multiply-adds that take as long as handing a system over does."""
-_LONG = {"float64": 2.0**32, "float32": 2.0**14}
-"""Where x is this many times b, a residual at the rounding of x leaves it too few right digits."""
+LONG = {"float64": 2.0**32, "float32": 2.0**14}
+"""The error is up to the residual times the length of an episode. Over this many steps, a residual
+of one rounding may thus spoil the default accuracy, and an elimination is asked for."""
+_TOO_LONG = 2**8
+"""Over episodes that are this many times longer still, only an elimination is believed."""
 
 
 class _Point(NamedTuple):
@@ -61,7 +66,7 @@ class _Round(NamedTuple):
 def iteration(request: Request, *, transpose: bool, helper: LinearSolver | None = None) -> Solved:
     """Rounds of sweeps, which never do harm, in turn with rounds of BiCGSTAB if they were slow."""
     system, b = request.system, request.system.rewards
-    apply = system.operator(transpose)
+    apply, is_zero = system.operator(transpose), (b == 0).all()
     # Dividing each equation by its diagonal takes the waiting out of a state that is slow to leave.
     # In the transposed system that scales the unknowns, and the sum of the errors contracts.
     diagonal = system.diagonal()
@@ -69,7 +74,7 @@ def iteration(request: Request, *, transpose: bool, helper: LinearSolver | None 
     rows, columns = (1, scale) if transpose else (scale, 1)
     size = (lambda x: abs(x).sum()) if transpose else norm
     unit = roundoff(b) * (_INFLOW_ROUNDINGS if transpose else 1)
-    crossing = system.crossing()
+    crossing, long = system.crossing(), LONG[b.dtype.name]
     patience = 4 * len(b) + 1024  # Long enough for a value to cross the longest path many times.
 
     def onward(y: Array) -> Array:
@@ -104,7 +109,8 @@ def iteration(request: Request, *, transpose: bool, helper: LinearSolver | None 
         ended = ~is_sweeping & (is_noise | hopeless | (n >= 2 * _MOST_PAIRS))
         before = jnp.where(is_sweeping, old.error_before, point.error)
         finished = ended | (point.error == 0)
-        new = _Round(point, before, old.sweeps + sweeps + steps + 1, finished, point.is_near_floor)
+        ok = point.is_near_floor & ((request.steps <= _TOO_LONG * long) | is_zero)
+        new = _Round(point, before, old.sweeps + sweeps + steps + 1, finished, ok)
         return new if helper is None else helped(helper, old, new, n)
 
     def helped(helper: LinearSolver, old: _Round, new: _Round, n: Array) -> _Round:
@@ -112,7 +118,7 @@ def iteration(request: Request, *, transpose: bool, helper: LinearSolver | None 
         spent = sweeps * float(system.chain.work)
         is_slow = (n % 2 == 0) & ~(new.point.error <= old.error_before / _QUICK)
         is_slow = ~new.ok & jnp.where(n == 0, crossing >= _FAR, is_slow)
-        is_long = norm(x) > _LONG[b.dtype.name] * norm(b)
+        is_long = (norm(x) > long * norm(b)) | ((request.steps > long) & ~is_zero)
         asks = jnp.where(new.finished, ~new.ok | is_long, is_slow & (spent >= _HAND_OVER))
         effort = jnp.where(new.finished & ~new.ok, jnp.inf, _LEVERAGE * jnp.fmax(spent, _HAND_OVER))
         solved = lane_by_lane(
@@ -128,7 +134,7 @@ def iteration(request: Request, *, transpose: bool, helper: LinearSolver | None 
         return _Round(point, new.error_before, *outcome)
 
     unknown = jnp.array(jnp.inf, b.dtype)
-    guess = jnp.where((b == 0).all(), 0, request.guess)
+    guess = jnp.where(is_zero, 0, request.guess)
     first = _Point(guess, jnp.zeros_like(b), unknown, unknown, jnp.bool_(False))
     start = _Round(first, unknown, jnp.int32(0), ~jnp.asarray(request.active), jnp.bool_(False))
     end = repeat(lambda _, state: ~state.finished, one_round, start)

@@ -9,9 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdp.core.lanes import when
+from jaxdp.core.reductions import norm
 from jaxdp.linear.base import LinearSolver, Request, Solved
 from jaxdp.linear.direct import elimination
-from jaxdp.linear.iterative import iteration
+from jaxdp.linear.iterative import LONG, ROUGHLY, iteration
 from jaxdp.linear.system import System
 from jaxdp.models.base import MDP
 from jaxdp.models.entries import has_entries
@@ -73,16 +75,36 @@ def solve(
     *,
     enough: Array | float = 0.0,
     active: Array | bool = True,
+    steps: Array | float = 0.0,
     transpose: bool = False,
 ) -> Solved:
     """Solve a system. See `Request` for the arguments."""
     b = system.rewards
     chex.assert_shape(b, (system.chain.num_states,))
     guess = jnp.zeros_like(b) if guess is None else guess
-    request = Request(system, guess, jnp.asarray(enough, b.dtype), jnp.asarray(active))
-    return _solve(request, transpose)
+    enough, steps = jnp.asarray(enough, b.dtype), jnp.asarray(steps, b.dtype)
+    return _solve(Request(system, guess, enough, jnp.asarray(active), steps), transpose)
 
 
-@functools.partial(jax.jit, static_argnums=1)  # Traced once, however many stages call it.
+def longest_episode(system: System, active: Array) -> Array:
+    """About the most discounted steps that any state can expect, or 0 where that cannot matter.
+
+    A small residual alone proves nothing. If part of a chain is entered and left only once in 10^20
+    steps, an answer that misses that part altogether has one. No part can be missed in the system
+    for the steps themselves, since there every state pays 1.
+    """
+    ones = jnp.ones_like(system.rewards)
+    if len(ones) <= DIRECT_STATES:
+        return 0 * ones[0]
+    may_be_long = active & (system.discount.complement * LONG[ones.dtype.name] < 1)
+
+    def count() -> Array:
+        steps, ok, _ = solve(system._replace(rewards=ones), enough=ROUGHLY, active=may_be_long)
+        return jnp.where(ok, norm(steps), jnp.inf)
+
+    return when(may_be_long, count, 0 * ones[0])
+
+
+@functools.partial(jax.jit, static_argnums=1)  # Traced once, however many places call it.
 def _solve(request: Request, transpose: bool) -> Solved:
     return solver_for(request.system.chain)(request, transpose=transpose)

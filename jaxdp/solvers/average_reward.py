@@ -11,13 +11,14 @@ from jax import Array, lax
 
 from jaxdp.average import relative, robust, search
 from jaxdp.average.classes import closed_classes
-from jaxdp.average.evaluation import LongRun, long_run
+from jaxdp.average.evaluation import Value, evaluate
 from jaxdp.average.search import Found, Task
+from jaxdp.certificate.stop import ACCURACY
 from jaxdp.core.checks import Checks, Input, as_array, check_shape, is_traced, namespace, on_device
 from jaxdp.core.lanes import select
 from jaxdp.core.reductions import peak, pick, total
 from jaxdp.core.solution import Solution, Status, fail
-from jaxdp.linear import System
+from jaxdp.linear import Solved, System
 from jaxdp.models.base import MDP
 from jaxdp.models.chain import follow
 from jaxdp.models.discounted import refuse_discounts, without_discounts
@@ -27,7 +28,7 @@ from jaxdp.solvers import arguments, implicit
 from jaxdp.solvers.automatic import SMALL_STATES
 from jaxdp.unstable import stages
 
-_SHARPEN, _IMPROVE = 1, 2
+_SHARPEN, _IMPROVE, _REFINE = 1, 2, 4
 """The rare stages."""
 
 
@@ -114,20 +115,38 @@ def stationary_distribution(mdp: MDP, policy: Input, *, start: Input = None) -> 
 
 @jax.jit
 def _shares(mdp: MDP, policy: Array, start: Array, valid: Array) -> Array:
+    return _differentiable_shares(mdp, policy, start, valid & mdp.valid)
+
+
+def _weigh_gain(smooth: bool, mdp: MDP, policy: Array, start: Array, valid: Array) -> Array:
     """The gain is linear in the rewards, and the shares are its coefficients."""
-    valid &= mdp.valid
     chain = follow(mdp, policy)
-    _, weigh = jax.vjp(lambda r: _long_run(chain, r, valid, False).gains, jnp.zeros_like(start))
-    shares = weigh(start)[0]
+
+    def gain(rewards: Array) -> Array:
+        return (
+            start * _evaluate(chain, rewards, valid, with_bias=False, smooth=smooth).gains
+        ).sum()
+
+    # The shares must add up to the gain of a reward of 1, which is 1 unless the chain may end.
+    may_end = (chain.ending > 0).any()
+    lasting, shares = jax.value_and_grad(gain)(jnp.full_like(start, may_end))
+    is_whole = abs(shares.sum() - jnp.where(may_end, lasting, 1)) <= ACCURACY[mdp.dtype.name]
     shares -= lax.stop_gradient(jnp.minimum(shares, 0))  # Rounding must not make a share negative.
-    return jnp.where(valid, shares, jnp.nan)
+    return shares * jnp.where(valid & is_whole, 1, jnp.nan)
 
 
-def _long_run(chain: MDP, rewards: Array, active: Array, with_bias: bool) -> LongRun:
-    def solve(system: System) -> tuple[Array, Array]:
-        return implicit.solve_linear(system, system.rewards, active), jnp.int32(0)
+_differentiable_shares = jax.custom_jvp(functools.partial(_weigh_gain, False))
+_differentiable_shares.defjvp(functools.partial(jax.jvp, functools.partial(_weigh_gain, True)))
 
-    return long_run(chain, closed_classes(chain, active), rewards, solve, with_bias=with_bias)
+
+def _evaluate(chain: MDP, rewards: Array, active: Array, **options: bool) -> Value:
+    """A chain's value, by linear solves that can be differentiated, and give NaN if they fail."""
+
+    def solve(system: System, steps: Array) -> Solved:
+        x = implicit.solve_linear(system, system.rewards, active, steps=steps)
+        return Solved(x, active, jnp.int32(0))
+
+    return evaluate(chain, closed_classes(chain, active), rewards, solve, **options)[0]
 
 
 def _check_durations(checks: Checks, durations: Input, mdp: MDP) -> Input:
@@ -197,13 +216,18 @@ def _program(todo: stages.Stages, problem: _Problem) -> Solution:
 
 
 def _by_improvements(todo: stages.Stages, task: Task, init: Array | None) -> Found:
-    if not task.mdp.is_linear:
-        return robust.search(task, init)
-    sweeps_first = init is None and task.mdp.num_states > SMALL_STATES
-    found = search.search(task, search.first_policy(task, init, sweeps_first))
-    is_loose = task.active & ~found.holds & ~found.is_cut
-    sharpen = functools.partial(search.sharpen, task._replace(active=is_loose), found)
-    return todo.when(_SHARPEN, is_loose, sharpen, found)
+    if task.mdp.is_linear:
+        sweeps_first = init is None and task.mdp.num_states > SMALL_STATES
+        found = search.search(task, search.first_policy(task, init, sweeps_first))
+        is_loose = task.active & ~found.holds & ~found.is_cut
+        sharpen = functools.partial(search.sharpen, task._replace(active=is_loose), found)
+        found = todo.when(_SHARPEN, is_loose, sharpen, found)
+    else:
+        found = robust.search(task, init)
+    is_rough = task.active & found.holds & ~found.has_accurate_bias(task)
+    refine = functools.partial(search.refine_bias, task._replace(active=is_rough), found)
+    found = todo.when(_REFINE, is_rough, refine, found)
+    return found._replace(holds=found.holds & found.has_accurate_bias(task))
 
 
 @jax.jit
@@ -213,7 +237,7 @@ def _solution(problem: _Problem, found: Found) -> Solution:
     if not problem.mdp.is_linear:
         failure = jnp.where(robust.are_unequal(found), Status.UNEQUAL_GAINS, failure)
     solution = Solution(
-        value=found.value[1] * problem.tick,
+        value=found.value.bias * problem.tick,
         policy=found.policy,
         status=jnp.where(found.holds, Status.CONVERGED, failure).astype(jnp.int32),
         converged=found.holds,
@@ -260,7 +284,7 @@ def _tangents(solution: Solution, problem: _Problem, moved: _Problem) -> list[Ar
 
     def evaluated(problem: _Problem) -> tuple[Array, Array, Array]:
         chain = follow(problem.subject.at(bias, jnp.ones((), bias.dtype)), policy)
-        run = _long_run(chain, chain.rewards[0], converged, True)
+        run = _evaluate(chain, chain.rewards[0], converged, smooth=True)
         gains, excess = (jnp.where(chain.terminal, 0, x) for x in (run.gains, run.bias))
         return _mean(problem.mdp.start, gains), gains, excess * problem.tick
 

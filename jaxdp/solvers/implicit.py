@@ -102,13 +102,20 @@ def resting(system: System, active: Array) -> Array:
     return when(flag, lambda: graph.recurrent(chain, flag), jnp.zeros(chain.num_states, bool))
 
 
-def solve_linear(system: System, b: Array, active: Array, *, transpose: bool = False) -> Array:
-    """`(I - gamma P)^-1 b`, or with P transposed. Differentiable, and NaN if the solve fails."""
+def solve_linear(
+    system: System, b: Array, active: Array, *, transpose: bool = False, steps: Array | None = None
+) -> Array:
+    """`(I - gamma P)^-1 b`, or with P transposed. Differentiable, and NaN if the solve fails.
+
+    To judge a solve takes the length of the longest episodes, which is found unless it is given.
+    """
     frozen = lax.stop_gradient(system)
+    steps = linear.longest_episode(frozen, active) if steps is None else lax.stop_gradient(steps)
 
     def solver(transposed: bool) -> Any:
         def solve(_: Any, b: Array) -> Array:
-            solved = linear.solve(frozen._replace(rewards=b), active=active, transpose=transposed)
+            asked = frozen._replace(rewards=b)
+            solved = linear.solve(asked, active=active, steps=steps, transpose=transposed)
             return jnp.where((b == 0).all(), 0, jnp.where(solved.ok & active, solved.x, jnp.nan))
 
         return solve

@@ -31,8 +31,9 @@ def test_the_best_gain_has_first_and_second_derivatives():
         return jaxdp.average_reward(jaxdp.envs.forest(fire=fire)).gain
 
     # The oldest forest is there (1 - fire)^2 of the time, and pays 4.
-    slope, curvature = jax.jvp(jax.grad(gain), (0.1,), (1.0,))
-    assert (slope, curvature) == pytest.approx((-8 * 0.9, 8))
+    for fire in (0.1, 0.0):
+        slope, curvature = jax.jvp(jax.grad(gain), (fire,), (1.0,))
+        assert (slope, curvature) == pytest.approx((-8 * (1 - fire), 8))
 
 
 @pytest.mark.exhaustive

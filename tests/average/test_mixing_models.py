@@ -43,6 +43,16 @@ def test_each_closed_class_has_a_bias_of_mean_zero_whatever_the_start():
 
 
 @pytest.mark.exhaustive
+def test_sweeps_do_not_guess_the_bias_between_halves_that_are_almost_never_left():
+    half = within(SAME_HALF)[:HALF, 0, :HALF]
+    transitions = np.kron(np.eye(2), half).astype(np.float32)
+    transitions[0, HALF] = transitions[HALF + 1, 0] = 1e-8
+    mdp = jaxdp.dense_mdp(transitions[:, None], np.tile(REWARDS[:HALF, 0], 2).astype(np.float32))
+    with pytest.warns(jaxdp.ConvergenceWarning, match="PRECISION_LIMIT"):
+        jaxdp.average_reward(mdp)
+
+
+@pytest.mark.exhaustive
 def test_lanes_that_mix_run_beside_lanes_that_do_not():
     lanes = np.stack([MIXING, within(SAME_HALF)])
     found = jax.vmap(lambda x: jaxdp.average_reward(jaxdp.dense_mdp(x, REWARDS)))(lanes)

@@ -75,6 +75,38 @@ def test_each_state_has_its_own_gain(states, gains):
     assert solution.gain == solution.gains[0]
 
 
+@pytest.mark.parametrize(
+    "dtype", [np.float64, pytest.param(np.float32, marks=pytest.mark.exhaustive)]
+)
+def test_a_gain_of_zero_beside_a_fair_bet_converges(dtype):
+    # The bet wins 7 with chance 0.3, and otherwise loses 3: in two steps, or within one.
+    slow = small([(0, {0: 1}), (0, {1: 0.3, 2: 0.7})], [(7, {0: 1})], [(-3, {0: 1})], dtype=dtype)
+    quick = small([(0, {0: 1}), (0, {0: 0.3, 1: 0.7})], dtype=dtype)
+    quick = quick._replace(rewards=np.outer([0, 1, 0], [7, -3, 0]) * np.ones((S, 1, 1)))
+    for lists in (slow, quick._replace(rewards=quick.rewards.astype(dtype))):
+        solution = run(lists)
+        assert solution.converged
+        assert solution.policy[0] == 0
+        assert exact.distance(solution.gains, oracle.Average(lists).value) <= solution.error_bound
+        assert solution.error_bound < 1000 * np.finfo(dtype).eps
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rare"),
+    [(np.float64, 1e-16), pytest.param(np.float32, 1e-7, marks=pytest.mark.exhaustive)],
+)
+def test_a_bias_that_rounding_decides_has_not_converged(dtype, rare):
+    def pairs(e):
+        rows = [{0: 0.5 - e, 1: 0.5, 2: e}, {0: 0.5, 1: 0.5}, {0: e, 2: 0.5 - e, 3: 0.5}]
+        states = zip([0.1, 0.7, 0.3, 0.5], [*rows, {2: 0.5, 3: 0.5}], strict=True)
+        return small(*([state] for state in states), dtype=dtype)
+
+    assert run(pairs(rare)).status == Status.PRECISION_LIMIT
+    solution = run(pairs(rare**0.25))
+    assert solution.converged
+    np.testing.assert_allclose(solution.value, [-0.2, 0.4, -0.2, 0], atol=1e-3)
+
+
 def test_the_first_of_tied_actions_is_taken():
     # Action 1 pays its reward sooner, so any discount would prefer it.
     solution = run(small([(0, {1: 1}), (2, {2: 1})], [(2, {0: 1})], [(0, {0: 1})]))

@@ -271,7 +271,11 @@ class Average(Truth):
         sizes = [exact.chain_gains([r._replace(reward=r.size) for r in chain]) for chain in chains]
         self.value = [max(column) for column in zip(*gains, strict=True)]
         self.scale = [
-            max(size[s] for gain, size in zip(gains, sizes, strict=True) if gain[s] == best)
+            max(
+                size[s]
+                for gain, size in zip(gains, sizes, strict=True)
+                if gain[s] + self.rounding * size[s] >= best
+            )
             for s, best in enumerate(self.value)
         ]
 
