@@ -22,12 +22,13 @@ from jaxdp.bellman.rules import Maximum
 from jaxdp.builders.arguments import by_row, choices
 from jaxdp.certificate import statewise
 from jaxdp.certificate.bounds import Bounds, rounded_up
-from jaxdp.certificate.stop import Never, Tolerance
+from jaxdp.certificate.stop import NEGLIGIBLE, Never, Tolerance
 from jaxdp.core.checks import Input, as_array, check_shape, is_traced, namespace
 from jaxdp.core.discount import Discount
 from jaxdp.core.lanes import repeat, select
 from jaxdp.core.reductions import norm, one_hot, peak, pick, roundoff
 from jaxdp.core.solution import Status, unused
+from jaxdp.linear import System
 from jaxdp.models.base import MDP
 from jaxdp.models.rewarded import rewarded
 from jaxdp.models.robust import refuse
@@ -146,9 +147,14 @@ class _Problem(NamedTuple):
         rewards = jnp.where(self.mdp.available, terms.sum(0), -jnp.inf)
         return Bellman(rewarded(self.mdp, rewards, error, active), self.discount, Maximum(), active)
 
+    def solve(self, system: System, b: Array, active: Array, *, transpose: bool = False) -> Array:
+        """A differentiable linear solve. No episode is longer than the discount's horizon."""
+        steps = 1 / self.discount.complement
+        return implicit.solve_linear(system, b, active, transpose=transpose, steps=steps)
+
     def point(self, policy: Array, active: Array) -> _Point:
         system = Bellman(self.mdp, self.discount, Maximum(), active).system(policy)
-        visits = implicit.solve_linear(system, self.start, active, transpose=True)
+        visits = self.solve(system, self.start, active, transpose=True)
         visits -= lax.stop_gradient(jnp.minimum(visits, 0))
         terms = jax.vmap(pick, (0, None))(self.tables, policy) * visits[None]
         return _Point(policy, visits, terms.sum(1), abs(terms).sum(1))
@@ -201,33 +207,41 @@ def _search(problem: _Problem, active: Array) -> _Search:
     return repeat(lambda n, found: found.goes_on & (n < _MOST_PRICES), advance, first)
 
 
-def _mixed(problem: _Problem, found: _Search, active: Array) -> tuple[Array, Array]:
+def _is_reached(visits: Array) -> Array:
+    """Fewer visits than these cannot be divided by, as a quotient's derivative squares them."""
+    return visits > np.sqrt(jnp.finfo(visits.dtype).tiny)
+
+
+def _mix(problem: _Problem, found: _Search, active: Array) -> tuple[Array, Array]:
     """The policy `[A, S]` that mixes the visits of the two to spend the budget, and the price."""
-    both = jax.vmap(problem.point, (0, None))(
-        jnp.stack([found.cheap.policy, found.dear.policy]), active
-    )
+    # Each of the two is best at the final price only in the states that it reaches. A derivative
+    # by a probability of 0 looks into the others too, so there they follow the last policy found.
+    pair = [
+        jnp.where(_is_reached(x.visits), x.policy, found.policy) for x in (found.cheap, found.dear)
+    ]
+    both = jax.vmap(problem.point, (0, None))(jnp.stack(pair), active)
     low, high = both.totals[:, 1]
     binds = (found.solves > 2) & (high > low)
     share = (jnp.where(binds, problem.budget, low) - low) / jnp.where(binds, high - low, 1)
-    share = jnp.where(share < 0, 0, share)
+    share -= lax.stop_gradient(jnp.minimum(share, 0))
     visits = jnp.stack([1 - share, share])[:, None] * both.visits
-    # The derivative of a quotient squares its divisor.
-    is_reached = visits.sum(0) > np.sqrt(jnp.finfo(visits.dtype).tiny)
+    is_reached = _is_reached(visits.sum(0))
     chance = (visits[1] / jnp.where(is_reached, visits.sum(0), 1))[None]
     cheap, dear, last = (
-        one_hot(x, problem.mdp.num_actions).astype(chance.dtype)
-        for x in (*both.policy, found.policy)
+        one_hot(x, problem.mdp.num_actions).astype(chance.dtype) for x in (*pair, found.policy)
     )
     policy = jnp.where(is_reached[None], cheap + chance * (dear - cheap), last)
     return policy, jnp.where(binds, _price(*both.totals), 0)
 
 
-def _errors(bellman: Bellman, value: Array, policy: Array) -> tuple[Array, Array]:
+def _errors(
+    bellman: Bellman, value: Array, policy: Array, tol: Array | None = None
+) -> tuple[Array, Array]:
     """`[S]`, how far a value is from its equation's answer, and whether that is near enough."""
     change = abs(bellman.best(bellman.advantages(value)))
     change += bellman.best(jnp.where(bellman.mdp.available, bellman.rounding(value), 0))
     bound = jnp.full_like(value, rounded_up(peak(change) / bellman.discount.complement))
-    tolerance = Tolerance(None, Bounds.of(bellman).reward_size)
+    tolerance = Tolerance(tol, Bounds.of(bellman).reward_size)
     errors = statewise.Errors(bound, bound, jnp.zeros_like(value))
     errors, holds = statewise.tighten(bellman, value, policy, errors, tolerance)
     return errors.bound, holds
@@ -244,21 +258,22 @@ def _verdict(
         return _errors(dataclasses.replace(bellman, mdp=bellman.system(policy).chain), value, only)
 
     errors, are_near = jax.vmap(of_policy)(jnp.eye(2, dtype=start.dtype), values)
-    error, is_near = _errors(problem.weighted(found.weights, active), found.value, found.policy)
     (reward, cost), (reward_error, cost_error) = (
         (x * start[None]).sum(1) for x in (values, errors)
     )
-    best, best_error, price = (start * found.value).sum(), (start * error).sum(), -found.weights[1]
-    worth = jnp.where(price > 0, price * budget, 0)
-    gap, excess = abs(best + worth - reward), jnp.maximum(cost - budget, 0)
-    sizes = jnp.maximum(found.cheap.sizes, found.dear.sizes)
-    allowed = [
+    price, sizes = -found.weights[1], jnp.maximum(found.cheap.sizes, found.dear.sizes)
+    may_lose, may_overspend = (
         Tolerance(None, norm(x)).allowed(size, norm(v))
         for x, size, v in zip(problem.tables, sizes, values, strict=True)
-    ]
-    holds = (
-        are_near.all() & is_near & (gap <= allowed[0] + price * allowed[1]) & (excess <= allowed[1])
     )
+    # Rewards and priced costs may cancel to 0, so their sum is judged at the scale of its terms.
+    allowed = may_lose + price * may_overspend
+    priced = problem.weighted(found.weights, active)
+    error, _ = _errors(priced, found.value, found.policy, NEGLIGIBLE * allowed)
+    best, best_error = (start * found.value).sum(), (start * error).sum()
+    worth = jnp.where(price > 0, price * budget, 0)
+    gap, excess = abs(best + worth - reward), jnp.maximum(cost - budget, 0)
+    holds = are_near.all() & (gap + best_error <= allowed) & (excess <= may_overspend)
     summing = (
         len(start)
         * roundoff(start)
@@ -279,10 +294,10 @@ def _solve(problem: _Problem) -> ConstrainedSolution:
     """The search finds two policies. What is computed from them has the optimum's derivative."""
     frozen, active = lax.stop_gradient(problem), problem.valid & problem.mdp.valid
     found = _search(frozen, active)
-    policy, price = _mixed(problem, found, active)
+    policy, price = _mix(problem, found, active)
     system = Bellman(problem.mdp, problem.discount, Maximum(), active).system(policy)
     sides = (problem.tables * policy[None]).sum(1)
-    values = jax.vmap(lambda side: implicit.solve_linear(system, side, active))(sides)
+    values = jax.vmap(lambda side: problem.solve(system, side, active))(sides)
     values = jnp.where(problem.mdp.terminal[None], 0, values)
     status, bound = _verdict(frozen, found, *lax.stop_gradient((policy, values)), active)
     price = jnp.where(status == Status.INFEASIBLE, jnp.inf, price)

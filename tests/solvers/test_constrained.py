@@ -81,6 +81,30 @@ def test_the_answer_is_that_of_the_linear_program(dtype):
     assert seen == {(Status.CONVERGED, False), (Status.CONVERGED, True), (Status.INFEASIBLE, True)}
 
 
+def test_a_priced_value_of_zero_converges():
+    lever = jaxdp.dense_mdp(np.ones((1, 3, 1)), [[0.0, 1.0, 1.5]])
+    found = jaxdp.solve_constrained(lever, 0.9, [[0.0, 1.0, 3.0]], 5.0)
+    assert found.converged
+    assert abs(found.value[0] - 5) <= found.error_bound < 1e-12
+
+
+@pytest.mark.parametrize(
+    "dtype", [np.float64, pytest.param(np.float32, marks=pytest.mark.exhaustive)]
+)
+def test_small_budgets_beside_a_free_idle_action(dtype):
+    budgets = np.array([0, 1e-3, 0.1, 1, 4], dtype)
+    for seed in range(40):
+        transitions, rewards, costs = (x.astype(dtype) for x in draw(seed))
+        rewards[:, 0], costs[:, 0], costs[:, 1:] = 0, 0, costs[:, 1:] + 0.5
+        if seed % 4 < 2:  # Idling stays in place, or else moves on as any action does.
+            transitions[:, 0] = np.eye(S)
+        lanes = over_budgets(transitions, rewards, costs, budgets)
+        assert lanes.converged.all(), seed
+        for value, bound, budget in zip(lanes.value, lanes.error_bound, budgets, strict=True):
+            best = -by_program(transitions.astype(float), rewards, costs, budget).fun
+            assert abs(START @ value - best) <= bound + 1e-12, seed
+
+
 @pytest.mark.exhaustive
 def test_a_model_too_large_for_elimination():
     size = 300
