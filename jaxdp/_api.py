@@ -5,7 +5,9 @@ from jaxdp.analysis import log_policy, occupancy, optimal_actions, q_values, reg
 from jaxdp.baseline import compare
 from jaxdp.builders.dense import dense_mdp
 from jaxdp.builders.discounts import with_discounts
-from jaxdp.builders.exploration import Exploration, explore
+from jaxdp.builders.exploration.explore import Exploration, explore
+from jaxdp.builders.exploration.gymnasium import GymnasiumExploration, explore_gymnasium
+from jaxdp.builders.exploration.gymnax import explore_gymnax
 from jaxdp.builders.function import function_mdp
 from jaxdp.builders.gymnasium import from_gymnasium
 from jaxdp.builders.matrices import from_pairs, from_scipy
@@ -37,6 +39,7 @@ __all__ = [
     "ConstrainedSolution",
     "ConvergenceWarning",
     "Exploration",
+    "GymnasiumExploration",
     "History",
     "Options",
     "Solution",
@@ -49,6 +52,8 @@ __all__ = [
     "envs",
     "evaluate_policy",
     "explore",
+    "explore_gymnasium",
+    "explore_gymnax",
     "from_gymnasium",
     "from_pairs",
     "from_scipy",

@@ -86,7 +86,8 @@ def _described_by_table(env: Any) -> Any:
     name = getattr(getattr(core, "spec", None), "id", type(core).__name__)
     if not isinstance(getattr(core, "P", None), Mapping | Sequence):
         raise ValueError(
-            f"{name} has no transition table (env.unwrapped.P); write it as a function_mdp"
+            f"{name} has no transition table (env.unwrapped.P); if its steps are deterministic, "
+            "use explore_gymnasium, and otherwise write it as a function_mdp"
         )
     if getattr(core, "fickle_passenger", False):
         raise ValueError(
@@ -96,14 +97,15 @@ def _described_by_table(env: Any) -> Any:
     if owner := _overrider(core, "step"):
         raise ValueError(
             f"{owner} overrides step(), so its table may not describe it; if it does, pass "
-            "env.unwrapped.P and start"
+            "env.unwrapped.P and start. If its steps are deterministic, explore_gymnasium follows "
+            "step() itself"
         )
     for wrapper in _wrappers(env, core):
         if not _is_neutral(wrapper, "step"):
             raise ValueError(
                 f"the wrapper {type(wrapper).__name__} may change rewards or actions, which the "
                 f"table of {name} does not describe; pass env.unwrapped to solve it without the "
-                "wrapper"
+                "wrapper, or if its steps are deterministic, use explore_gymnasium to include it"
             )
     return core
 

@@ -6,6 +6,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -62,17 +63,17 @@ class Step:
         """False if the reward is computed without the event, and so is the same along a row."""
         return self.function.program.may_depend(result=-2 if self.may_end else -1, argument=-1)
 
+    def result(self, params: Any, state: Any, action: Array, event: Array) -> Results:
+        """The results of one transition."""
+        results = Results(*_call(self.function, params, state, action, event))
+        # Where the state is a vector, the step may return a list of its coordinates.
+        next_state = jax.tree.map(lambda _, x: jnp.asarray(x), state, results.next_state)
+        done = None if results.done is None else jnp.asarray(results.done, bool)
+        return results._replace(next_state=next_state, done=done)
+
     def results(self, params: Any, states: Any, actions: Array, events: Array) -> Results:
-        """The results of these transitions."""
-
-        def one(state: Any, action: Array, event: Array) -> Results:
-            results = Results(*_call(self.function, params, state, action, event))
-            # Where the state is a vector, the step may return a list of its coordinates.
-            next_state = jax.tree.map(lambda _, x: jnp.asarray(x), state, results.next_state)
-            done = None if results.done is None else jnp.asarray(results.done, bool)
-            return results._replace(next_state=next_state, done=done)
-
-        return _broadcast(one, actions.ndim, states, actions, events)
+        """The results of many transitions."""
+        return _broadcast(partial(self.result, params), actions.ndim, states, actions, events)
 
     def choices(self, params: Any, states: Any, actions: Array) -> Choices:
         """Which of these states are terminal, and which of these actions are feasible there."""
@@ -88,17 +89,23 @@ class Step:
             test(self.terminal, False, states), test(self.feasible, True, states, actions)
         )
 
-    def table(self, params: Any, states: Any) -> tuple[Results, Choices]:
-        """For n states, the results `[n, A, E]`, and the choices `[n]` and `[n, A]`."""
+    def table(
+        self, params: Any, states: Any, transition: Callable[..., Any] | None = None
+    ) -> tuple[Any, Choices]:
+        """For n states, the results `[n, A, E]`, and the choices `[n]` and `[n, A]`.
+
+        If it is given, `transition(state, action, event)` is computed in place of the results.
+        """
         states = jax.tree.map(lambda x: x[:, None], states)
         terminal, feasible = self.choices(params, states, self.actions)
-        return self.over_events(params, states, self.actions), Choices(terminal[:, 0], feasible)
+        results = self.over_events(transition or partial(self.result, params), states, self.actions)
+        return results, Choices(terminal[:, 0], feasible)
 
-    def over_events(self, params: Any, states: Any, actions: Array) -> Results:
-        """The results `[n, A, E]` of states `[n, 1]`, and of actions `[1, A]` or `[n, A]`."""
+    def over_events(self, transition: Callable[..., Any], states: Any, actions: Array) -> Any:
+        """`transition(state, action, event)`, `[n, A, E]`, for states `[n, 1]` and actions."""
         states, actions = jax.tree.map(lambda x: x[:, :, None], (states, actions))
         events = lax.broadcasted_iota(np.int32, (1, 1, self.num_events), 2)
-        return self.results(params, states, actions, events)
+        return _broadcast(transition, 3, states, actions, events)
 
     @property
     def actions(self) -> Array:
@@ -198,7 +205,8 @@ class NumberedStep(Step):
             numbers, actions, used = numbers[row], actions[row], used[row]
             stand_in = jnp.take_along_axis(actions, used.argmax(1)[:, None], 1)
             actions = jnp.where(used, actions, stand_in)
-        results = self.over_events(params, self.states.state(numbers[:, None]), actions)
+        states = self.states.state(numbers[:, None])
+        results = self.over_events(partial(self.result, params), states, actions)
         return results._replace(next_state=self.targets.number(results.next_state))
 
     def in_blocks(

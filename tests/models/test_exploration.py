@@ -7,7 +7,7 @@ import pytest
 
 import jaxdp
 from jaxdp import reference
-from jaxdp.builders.numbering import Numbering, look_up
+from jaxdp.builders.exploration.numbering import Numbering, look_up
 
 GOAL, GAMMA = 6, 0.9
 
@@ -144,7 +144,7 @@ def key_in_loop(_, x, action, event):
         (lambda _, x, a, e: (1.0, x["a"], 0.0), {"a": 0}, "must have the structure of start"),
         (lambda _, x, a, e: (x, 0.0), 0, "step must return"),
         (raw_key_in_state, np.uint32([0, 0]), "depends on random numbers"),
-        (key_in_loop, 0, "cannot be checked"),
+        (key_in_loop, 0, "depends on random numbers"),
     ],
 )
 def test_a_faulty_simulator_is_named(step, start, message):
@@ -159,3 +159,125 @@ def test_keys_and_tracers_cannot_be_searched():
         jaxdp.explore(lambda _, s, a, e: (0.4, s, 0.0), start=0, num_actions=1)
     with pytest.raises(ValueError, match="rebuild"):
         jax.jit(lambda p: jaxdp.explore(bet, p, start=2, num_actions=3, num_events=2))(0.4)
+
+
+def test_a_rare_integer_draw_is_refused_in_a_model_of_one_state():
+    def step(key, state, action, event):
+        return 1.0, state, -100.0 * (jax.random.randint(key, (), 0, 100) >= 99)
+
+    for seed in range(10):
+        with pytest.raises(ValueError, match="depends on random numbers at state 0, action 0"):
+            jaxdp.explore(step, jax.random.key(seed), start=0, num_actions=1)
+
+
+def sell(params, stock, action, event):
+    assert (stock.dtype, action.dtype, event.dtype) == (np.int16, np.int32, np.int32)
+    left = stock - jnp.asarray([1, 2], np.int16)[params["lot"]]
+    return 1.0, left, PRICE_FACTOR * params["price"], left <= 0
+
+
+PRICE_FACTOR = 1
+
+
+@pytest.fixture(scope="module")
+def shop():
+    return jaxdp.explore(sell, {"price": 2, "lot": 1}, start=np.int16(4), num_actions=1)
+
+
+def test_a_rebuild_takes_a_fraction_where_the_search_had_an_integer(shop):
+    def rewards(price):
+        return shop.rebuild({"price": price, "lot": 1}).rewards
+
+    assert rewards(2.75).tolist() == jax.jit(rewards)(2.75).tolist() == [[2.75, 2.75]]
+    assert jax.grad(lambda price: rewards(price).sum())(2.75) == 2
+
+
+def test_a_rebuild_never_mixes_in_a_changed_global(shop, monkeypatch):
+    monkeypatch.setitem(globals(), "PRICE_FACTOR", 10)
+    assert shop.rebuild({"price": 3, "lot": 1}).rewards.tolist() == [[3, 3]]
+    with pytest.raises(ValueError, match="what it reads has changed"):
+        shop.rebuild({"price": 2.75, "lot": 1})
+
+
+def test_a_rebuild_that_reaches_a_new_state_says_so(shop):
+    with pytest.raises(ValueError, match=r"from state 4, action 0.* the search did not find"):
+        shop.rebuild({"price": 2, "lot": 0})
+    assert not jax.jit(lambda lot: shop.rebuild({"price": 2, "lot": lot}).valid)(0)
+
+
+def test_a_rebuild_that_makes_a_draw_matter_is_refused():
+    found = jaxdp.explore(slippery, 0.0, start=0, num_actions=1)
+    assert found.rebuild(0.0).successors.ravel().tolist() == [1, 2, 3, 0]
+    with pytest.raises(ValueError, match="these params, step depends on random numbers at state 2"):
+        found.rebuild(1e-9)
+
+
+def climb(stride, height, action, event):
+    return 1.0, height + 1 + stride * action, -1.0 * action * height
+
+
+def test_plans_within_the_horizon_are_exact_with_their_final_values():
+    found = jaxdp.explore(climb, 1, start=0, num_actions=2, horizon=3)
+    assert sorted(found.states.tolist()) == list(range(7))
+    assert "up to 3 decisions" in repr(found)
+
+    def best(height, left):
+        moves = (climb(1, height, action, 0) for action in (0, 1))
+        return max(reward + best(x, left - 1) for _, x, reward in moves) if left else 3.0 * height
+
+    for mdp in (found.mdp, found.rebuild(1)):
+        plan = jaxdp.backward_induction(mdp, 3, final_value=3.0 * found.states)
+        assert plan.value[0, 0] == best(0, 3)
+
+
+def test_a_rebuild_may_not_open_a_shorter_way_to_the_horizon():
+    def step(jump, x, action, event):
+        return 1.0, jnp.minimum(x + jump, 3), 1.0
+
+    with pytest.raises(ValueError, match="found only after more steps"):
+        jaxdp.explore(step, 1, start=0, num_actions=1, horizon=3).rebuild(3)
+
+
+def test_a_counter_that_never_ends_is_named(monkeypatch, capsys):
+    def step(_, state, action, event):
+        return 1.0, {"cell": (state["cell"] + action) % 3, "time": state["time"] + 1}, 0.0
+
+    monkeypatch.setattr("jaxdp.builders.exploration.explore._QUIET_SECONDS", 0)
+    with pytest.raises(ValueError, match=r"max_states = 90 .* state\['time'\] keeps growing"):
+        jaxdp.explore(step, start={"cell": 0, "time": 0}, num_actions=2, max_states=90)
+    assert "state['time'] keeps growing" in capsys.readouterr().err
+
+
+def toss(heads, coins, action, key):
+    """Wins or loses a coin. It ends with none or three, and pays for three."""
+    coins += jnp.where(jax.random.bernoulli(key, heads), 1, -1)
+    return 1.0, coins, coins == 3, coins % 3 == 0
+
+
+def test_samples_are_merged_into_an_estimate():
+    found = jaxdp.explore(toss, 0.6, start=1, num_actions=1, samples=10_000)
+    assert (found.mdp.num_states, found.mdp.row_length) == (2, 2)
+    assert "an estimate from 10,000 samples" in repr(found)
+    heads = float(jaxdp.to_dense(found.mdp)[0][0, 0, 1])
+    assert heads == pytest.approx(0.6, abs=4 * np.sqrt(0.6 * 0.4 / 10_000))
+    assert 10_000 * heads == pytest.approx(round(10_000 * heads), abs=1e-9)
+    for mdp in (found.mdp, found.rebuild(0.6)):
+        np.testing.assert_allclose(mdp.rewards, [[0, heads]], rtol=1e-11)
+    other = jaxdp.explore(toss, 0.6, start=1, num_actions=1, samples=10_000, seed=1)
+    assert other.mdp.rewards[0, 1] != found.mdp.rewards[0, 1]
+
+
+def test_samples_that_differ_only_in_their_reward_stay_apart():
+    def step(_, x, action, key):
+        return 1.0, x, action * jax.random.randint(key, (), 0, 3)
+
+    mdp = jaxdp.explore(step, start=0, num_actions=2, samples=300).mdp
+    assert sorted(mdp.payoffs[:, 1, 0].tolist()) == [0, 1, 2]
+    assert mdp.probabilities[:, 0, 0].tolist() == [1, 0, 0]
+
+
+def test_samples_must_come_from_the_event():
+    with pytest.raises(ValueError, match="does not come from its event"):
+        jaxdp.explore(slippery, 0.5, start=0, num_actions=1, samples=10)
+    with pytest.raises(ValueError, match="samples takes the place of num_events"):
+        jaxdp.explore(toss, 0.5, start=1, num_actions=1, num_events=2, samples=10)

@@ -11,10 +11,11 @@ from jax import Array, lax
 from jaxdp.core.checks import Input, check_memory, namespace
 
 ABSENT = -1
+_SHOWN_ENTRIES = 8
 _SLOTS_A_STATE = 2
 """A table that is at most half full finds most states in its first or second slot."""
 _MULTIPLIERS = np.array([0x9E3779B9, 0x85EBCA6B, 0xC2B2AE35], np.uint32)
-"""The golden ratio, which sets the words apart, and the two of MurmurHash3's final mix."""
+"""The golden ratio, which tells a row's places apart, and the two multipliers of MurmurHash3."""
 
 
 class Packing(NamedTuple):
@@ -23,6 +24,28 @@ class Packing(NamedTuple):
     structure: Any
     shapes: tuple[tuple[int, ...], ...]
     dtypes: tuple[np.dtype, ...]
+
+    @classmethod
+    def of(cls, state: Any) -> "Packing":
+        """The packing of states like this one."""
+        leaves, structure = jax.tree.flatten(state)
+        dtypes = tuple(jax.dtypes.canonicalize_dtype(x.dtype) for x in leaves)
+        return cls(structure, tuple(x.shape for x in leaves), dtypes)
+
+    @classmethod
+    def of_stacked(cls, states: Any) -> "Packing":
+        """The packing of each of these states, which are stacked along a first axis."""
+        return cls.of(jax.tree.map(lambda x: x[0], states))
+
+    @property
+    def width(self) -> int:
+        """How many words a state takes."""
+        return max(1, sum(self._widths))
+
+    @property
+    def _widths(self) -> list[int]:
+        pairs = zip(self.shapes, self._wide, strict=True)
+        return [math.prod(shape) * dtype.itemsize // 4 for shape, dtype in pairs]
 
     @property
     def like(self) -> Any:
@@ -48,24 +71,34 @@ class Packing(NamedTuple):
         return leaves
 
     def pack(self, leaves: list[Array]) -> tuple[Array, Array]:
-        """One state's words `[W]`, and whether they hold it exactly, as they do not hold NaN."""
-        words, is_exact = [], jnp.bool_(True)
+        """One state's words `[W]`, and whether they hold each leaf exactly. NaN is never exact."""
+        words, is_exact = [], []
         for leaf, dtype, wide in zip(leaves, self.dtypes, self._wide, strict=True):
             cast = leaf.astype(dtype)
-            is_exact &= (cast == leaf).all()
-            cast = jnp.where(cast == 0, 0, cast).astype(wide)  # Or -0.0 would be a second state.
+            with jax.numpy_dtype_promotion("standard"):
+                is_exact.append((cast == leaf).all())
+                cast = jnp.where(cast == 0, 0, cast).astype(wide)  # Or -0.0 would differ from 0.0.
             words.append(lax.bitcast_convert_type(cast, np.uint32).ravel())
-        return jnp.concatenate(words), is_exact
+        return jnp.concatenate(words or [jnp.zeros(1, np.uint32)]), jnp.array(is_exact, bool)
 
     def unpack(self, words: Input) -> Any:
         """The states of words `[..., W]`, in NumPy or JAX."""
         leaves, begin = [], 0
-        for shape, dtype, wide in zip(self.shapes, self.dtypes, self._wide, strict=True):
-            end = begin + math.prod(shape) * wide.itemsize // 4
-            part = words[..., begin:end].copy().view(wide)
+        fields = self.shapes, self.dtypes, self._wide, self._widths
+        for shape, dtype, wide, width in zip(*fields, strict=True):
+            part = words[..., begin : begin + width].copy().view(wide)
             leaves.append(part.astype(dtype).reshape(words.shape[:-1] + shape))
-            begin = end
+            begin += width
         return self.structure.unflatten(leaves)
+
+
+def describe_state(state: Any) -> str:
+    """A state of NumPy arrays, for a message. Of a long array it gives only the shape."""
+
+    def brief(x: np.ndarray) -> Any:
+        return x.tolist() if x.size <= _SHOWN_ENTRIES else f"{x.dtype}{list(x.shape)}"
+
+    return repr(jax.tree.map(brief, state))
 
 
 def _first_slot(words: Input, num_slots: int) -> Input:
