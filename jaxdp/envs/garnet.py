@@ -5,7 +5,6 @@ import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxdp.builders.sparse import check_lists_size, sparse_mdp
@@ -16,13 +15,12 @@ from jaxdp.core.checks import (
     check_count,
     check_size,
     is_traced,
+    namespace,
     precision,
 )
-from jaxdp.envs._threefry import below, split, uniform
 from jaxdp.models.base import MDP
+from jaxdp.unstable.internals import eagerly
 
-_ON_HOST_ENTRIES = 2**21
-"""NumPy draws this many transitions in about the time that compiling the draws takes."""
 _LEAST_WEIGHT = 1e-30
 """Keeps a row whose draws are all 0 from dividing by 0."""
 
@@ -47,33 +45,26 @@ def garnet(
     seed = Checks().scalar(
         "seed", seed, jnp.uint32, lambda n: (n >= 0) & (n % 1 == 0), "a whole number from 0"
     )
-    if is_traced(seed) or math.prod(shape) > _ON_HOST_ENTRIES:
-        return sparse_mdp(*_draw(seed, shape), max_states=max_states)
-    return sparse_mdp(*_draw_on_host(int(seed), shape), max_states=max_states)
+    if is_traced(seed):
+        successors, fractions, rewards = _draw(seed, shape)
+    else:
+        with eagerly():
+            successors, fractions, rewards = jax.device_get(_draw(seed, shape))
+    # Exponential draws, scaled to sum to 1, are a Dirichlet(1) draw.
+    weights = _LEAST_WEIGHT - namespace(fractions).log1p(-fractions.reshape(shape))
+    probabilities = weights / weights.sum(-1, keepdims=True)
+    successors, rewards = successors.reshape(shape), rewards.reshape(shape[:2])
+    return sparse_mdp(successors, probabilities, rewards, max_states=max_states)
 
 
 @functools.partial(jax.jit, static_argnames="shape")
 def _draw(seed: Array, shape: tuple[int, ...]) -> tuple[Array, Array, Array]:
-    """The successors, their probabilities and the rewards."""
+    """The successors, a number in [0, 1) for each, and the rewards. Flat ones compile sooner."""
+    count = math.prod(shape)
     with jax.threefry_partitionable(True):  # The seed alone decides the model.
         where, how_likely, reward = jax.random.split(jax.random.key(seed, impl="threefry2x32"), 3)
         return (
-            jax.random.randint(where, shape, 0, shape[0], jnp.int32),
-            _shares(jax.random.exponential(how_likely, shape)),
-            jax.random.uniform(reward, shape[:2]),
+            jax.random.randint(where, (count,), 0, shape[0], jnp.int32),
+            jax.random.uniform(how_likely, (count,)),
+            jax.random.uniform(reward, (count // shape[2],)),
         )
-
-
-def _draw_on_host(seed: int, shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
-    """The same numbers as `_draw`."""
-    where, how_likely, reward = split((0, seed), 3)
-    return (
-        below(where, shape, shape[0]),
-        _shares(-np.log1p(-uniform(how_likely, shape, precision()))),
-        uniform(reward, shape[:2], precision()),
-    )
-
-
-def _shares(weights: Input) -> Input:
-    weights = weights + _LEAST_WEIGHT
-    return weights / weights.sum(-1, keepdims=True)

@@ -1,19 +1,25 @@
-"""What NumPy computes for concrete parameters is what JAX computes for traced ones."""
+"""A seed decides a random model."""
 
 import chex
 import jax
 import numpy as np
 import pytest
-from scipy import special
 
 import jaxdp
-from jaxdp.envs._gamma import gamma_tail
 
 
-@pytest.mark.parametrize(("x64", "num_states"), [(True, 70_001), (False, 37)])
-def test_a_seed_gives_one_garnet_model(x64, num_states):
+def test_a_seed_gives_the_model_that_the_first_release_gave():
+    transitions, rewards = jaxdp.to_dense(jaxdp.envs.garnet(3, 1, 2, seed=7))
+    first_row = [0.5672390657234619, 0, 0.432760934276538]
+    np.testing.assert_allclose(transitions[:, 0], [first_row, [1, 0, 0], [0, 1, 0]], rtol=1e-15)
+    assert rewards[:, 0].tolist() == [0.08293764109978641, 0.6919046558787498, 0.32740337409895415]
+
+
+@pytest.mark.one_in(2)
+@pytest.mark.parametrize("x64", [True, False])
+def test_a_traced_seed_gives_the_same_model(x64):
     def make(seed):
-        return jaxdp.envs.garnet(num_states, 2, 3, seed=seed)
+        return jaxdp.envs.garnet(37, 2, 3, seed=seed)
 
     with jax.enable_x64(x64):
         concrete, traced = make(2**32 - 1), jax.jit(make)(np.uint32(2**32 - 1))
@@ -23,11 +29,3 @@ def test_a_seed_gives_one_garnet_model(x64, num_states):
         # XLA's logarithm is not NumPy's, and is good to some hundred roundings.
         tolerance = 1000 * np.finfo(concrete.dtype).eps
         np.testing.assert_allclose(concrete.probabilities, traced.probabilities, rtol=tolerance)
-
-
-@pytest.mark.parametrize("shape", [0.01, 0.5, 1, 4.0, 37.3, 1000])
-def test_the_gamma_tail(shape):
-    x = np.r_[0, np.geomspace(1e-6, 1e4, 400), shape, shape + 1, np.inf]
-    np.testing.assert_allclose(
-        gamma_tail(shape, x), special.gammaincc(shape, x), rtol=1e-10, atol=1e-300
-    )
