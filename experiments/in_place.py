@@ -1,4 +1,4 @@
-"""In-place (Gauss-Seidel) against synchronous (Jacobi) updates."""
+"""In-place (Gauss-Seidel) against synchronous (ValueIteration) updates."""
 
 import functools
 from pathlib import Path

@@ -16,23 +16,29 @@ from jaxdp.builders.robust import interval_mdp, robust_mdp
 from jaxdp.builders.sparse import sparse_mdp
 from jaxdp.builders.staged import staged_mdp
 from jaxdp.builders.transitions import from_transitions
+from jaxdp.core.pytrees import model
 from jaxdp.core.solution import ConvergenceWarning, History, Solution, Status
 from jaxdp.files.model_files import load, save
-from jaxdp.models.base import MDP
 from jaxdp.models.dense import to_dense
 from jaxdp.models.sharded import shard
 from jaxdp.report import solver_report
 from jaxdp.sampling import sample_step, sample_trajectory
-from jaxdp.solvers.automatic import choose_method, solve
 from jaxdp.solvers.average_reward import average_reward, stationary_distribution
 from jaxdp.solvers.backward_induction import backward_induction
-from jaxdp.solvers.classic import modified_policy_iteration, policy_iteration, value_iteration
 from jaxdp.solvers.constrained import ConstrainedSolution, solve_constrained
 from jaxdp.solvers.driver import Options
 from jaxdp.solvers.evaluation import evaluate_policy
+from jaxdp.solvers.optimal import (
+    choose_method,
+    modified_policy_iteration,
+    policy_iteration,
+    solve,
+    value_iteration,
+)
 from jaxdp.solvers.representation import successor_representation
 from jaxdp.sweeps.sweep import sweep
 from jaxdp.sweeps.table import sweep_dataset, sweep_table
+from jaxdp.textbook.model import MDP
 
 __all__ = [
     "MDP",
@@ -62,6 +68,7 @@ __all__ = [
     "interval_mdp",
     "load",
     "log_policy",
+    "model",
     "modified_policy_iteration",
     "occupancy",
     "optimal_actions",

@@ -10,23 +10,25 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdp import linear
-from jaxdp.bellman.equation import Bellman
-from jaxdp.bellman.rules import LogSumExp, Maximum
+from jaxdp.builders.arguments import check_model
 from jaxdp.certificate import ties
 from jaxdp.core.checks import Checks, Input, check_memory, check_shape, is_traced
 from jaxdp.core.discount import Discount
 from jaxdp.core.reductions import one_hot, top
 from jaxdp.core.solution import Solution, Status
 from jaxdp.episodes import graph
-from jaxdp.models.base import MDP
-from jaxdp.models.chain import follow
 from jaxdp.models.robust import refuse
 from jaxdp.solvers import implicit
-from jaxdp.solvers.arguments import check_model, check_policy, check_start, check_values, warn
-from jaxdp.solvers.automatic import solve
+from jaxdp.solvers.arguments import check_policy, check_start, check_values
 from jaxdp.solvers.backward_induction import backward_induction
 from jaxdp.solvers.evaluation import evaluate_policy
+from jaxdp.solvers.harness import warn
+from jaxdp.solvers.optimal import solve
 from jaxdp.solvers.periods import Models, Periods
+from jaxdp.textbook.bellman import Bellman
+from jaxdp.textbook.chain import follow
+from jaxdp.textbook.model import MDP
+from jaxdp.textbook.rules import LogSumExp, Maximum
 
 
 def q_values(mdp: MDP, value: Input, gamma: Input) -> Array:

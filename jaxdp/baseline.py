@@ -6,12 +6,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdp.analysis import optimal_actions, q_values, shortfall
+from jaxdp.builders.arguments import check_model
 from jaxdp.core.checks import Input, as_array, check_shape
 from jaxdp.core.reductions import norm, one_hot
 from jaxdp.core.solution import Solution
-from jaxdp.models.base import MDP
-from jaxdp.solvers.arguments import check_model, check_values
+from jaxdp.solvers.arguments import check_values
 from jaxdp.solvers.evaluation import evaluate_policy
+from jaxdp.textbook.model import MDP
 
 
 class Comparison(NamedTuple):

@@ -13,10 +13,10 @@ from scipy.sparse import csgraph, linalg
 
 from jaxdp import reference
 from jaxdp.files.listing import kind_of, transitions_of
-from jaxdp.models.base import MDP
 from jaxdp.models.dense import to_dense
 from jaxdp.models.grid import GridMDP
 from jaxdp.models.outcomes import Transitions, joined
+from jaxdp.textbook.model import MDP
 
 _BLOCK_ENTRIES = 2**22
 """Transitions read at a time."""

@@ -14,9 +14,9 @@ from jaxdp.analysis import optimal_actions
 from jaxdp.core.checks import Input
 from jaxdp.core.solution import Solution
 from jaxdp.files.writing import printable
-from jaxdp.models.base import MDP
 from jaxdp.models.grid import MOVES, GridMDP
 from jaxdp.sweeps.axes import axis_labels, settings_shape
+from jaxdp.textbook.model import MDP
 
 _LONGEST_TICK = 24
 

@@ -11,13 +11,13 @@ import numpy as np
 
 from jaxdp.analysis import q_values
 from jaxdp.baseline import Comparison, compare
+from jaxdp.builders.arguments import check_model
 from jaxdp.core.checks import MAX_STATES, Checks, Input
 from jaxdp.core.solution import Solution, Status
 from jaxdp.files.labelled import Labelled
 from jaxdp.files.writing import printable
-from jaxdp.models.base import MDP
-from jaxdp.solvers.arguments import check_model
-from jaxdp.solvers.automatic import GREEDY_START, choose_method, solve
+from jaxdp.solvers.optimal import GREEDY_START, choose_method, solve
+from jaxdp.textbook.model import MDP
 
 AT_GAMMA_ONE = (
     "Gamma = 1 is outside the contraction guarantee, which does not apply. The error bound rests "

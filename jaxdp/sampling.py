@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdp.builders.arguments import check_model
 from jaxdp.core.checks import Checks, Input, check_memory
-from jaxdp.models.base import MDP
 from jaxdp.models.outcomes import Outcomes
-from jaxdp.solvers.arguments import check_model
 from jaxdp.solvers.periods import Models, Periods
+from jaxdp.textbook.model import MDP
 
 _STEP_BYTES = 3 * 4 + 2 + 8
 """What a step takes beside its reward: three indices, two flags and a key."""

@@ -11,7 +11,7 @@ from jaxdp.average.classes import closed_classes
 from jaxdp.average.equation import evaluate_chain, slopes
 from jaxdp.average.evaluation import Value
 from jaxdp.core.reductions import norm, roundoff
-from jaxdp.models.base import MDP
+from jaxdp.textbook.model import MDP
 
 _GOLDEN = 2654435769
 """The golden ratio's fractional part, in 32 bits."""

@@ -18,10 +18,10 @@ from jaxdp import linear
 from jaxdp.average.classes import closed_classes
 from jaxdp.average.equation import slope_noise, slopes, undiscounted
 from jaxdp.average.evaluation import until
-from jaxdp.core.lanes import repeat, when
+from jaxdp.core.control import repeat, when
 from jaxdp.core.reductions import peak, peaks, pick, roundoff, top
-from jaxdp.models.base import MDP
-from jaxdp.models.chain import follow
+from jaxdp.textbook.chain import follow
+from jaxdp.textbook.model import MDP
 
 _FEWEST_RAISES = 4096
 """Raising a bound may take this many sweeps, and one more for each state that it must cross."""

@@ -8,13 +8,13 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdp import linear
+from jaxdp.core.control import repeat
 from jaxdp.core.discount import Discount
-from jaxdp.core.lanes import repeat
 from jaxdp.episodes import graph
 from jaxdp.linear.iterative import ROUGHLY
 from jaxdp.linear.solver import DIRECT_STATES
-from jaxdp.models.base import MDP
 from jaxdp.models.entries import has_entries
+from jaxdp.textbook.model import MDP
 from jaxdp.unstable import host
 
 _FAINT = {"float64": 2.0**-30, "float32": 2.0**-18}

@@ -13,23 +13,25 @@ from jax import Array
 from jaxdp import linear
 from jaxdp.average.classes import Classes, closed_classes, faint_discount
 from jaxdp.average.evaluation import Value, evaluate
-from jaxdp.bellman.equation import TIE_ROUNDINGS, Bellman, Improvement
-from jaxdp.bellman.rules import Maximum
 from jaxdp.core.discount import Discount
+from jaxdp.core.pytrees import model
 from jaxdp.core.reductions import first, first_best, pick, roundoff, top
-from jaxdp.models.base import MDP, model
-from jaxdp.models.chain import follow
+from jaxdp.fast.equation import FastBellman
 from jaxdp.models.rewarded import rewarded
+from jaxdp.textbook.bellman import TIE_ROUNDINGS, Bellman, Improvement
+from jaxdp.textbook.chain import follow
+from jaxdp.textbook.model import MDP
+from jaxdp.textbook.rules import Maximum
 
 
 def undiscounted(mdp: MDP, active: Array) -> Bellman:
     """The plain equation at gamma 1, whose advantages are `r + E[h(s')] - h(s)`."""
-    return Bellman(mdp, Discount.none(mdp.dtype), Maximum(), active)
+    return FastBellman(mdp, Discount.none(mdp.dtype), Maximum(), active)
 
 
 def faintly_discounted(mdp: MDP, active: Array) -> Bellman:
     """The plain equation under `faint_discount`, in which every policy has a finite value."""
-    return Bellman(mdp, faint_discount(mdp.dtype), Maximum(), active)
+    return FastBellman(mdp, faint_discount(mdp.dtype), Maximum(), active)
 
 
 def paying(mdp: MDP, rewards: Array) -> MDP:

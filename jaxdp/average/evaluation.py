@@ -14,7 +14,7 @@ from jaxdp.average.classes import Classes
 from jaxdp.core.discount import Discount
 from jaxdp.core.reductions import norm, peaks
 from jaxdp.linear import Solved, System
-from jaxdp.models.base import MDP
+from jaxdp.textbook.model import MDP
 
 Solver = Callable[[System, Array], Solved]
 """Solves a system, given the length of its longest episodes, or 0 if that is not yet known."""

@@ -15,12 +15,13 @@ from jaxdp.average.bias import scramble
 from jaxdp.average.equation import paying, undiscounted
 from jaxdp.average.evaluation import Value
 from jaxdp.average.search import Found, Task
-from jaxdp.bellman.equation import TIE_ROUNDINGS, Bellman, finite_guess
 from jaxdp.certificate import ties
-from jaxdp.certificate.stop import JITTER, NEGLIGIBLE
-from jaxdp.core.lanes import repeat
+from jaxdp.certificate.stall import JITTER, NEGLIGIBLE
+from jaxdp.core.control import repeat
 from jaxdp.core.reductions import anywhere, first, is_single, norm, peaks, pick, roundoff, top
-from jaxdp.models.chain import follow
+from jaxdp.fast.equation import finite_guess
+from jaxdp.textbook.bellman import TIE_ROUNDINGS, Bellman
+from jaxdp.textbook.chain import follow
 
 _TURN, _SHRINK = 8, 3 / 4
 """Sweeps between two tests, and what they must leave of the span. At this pace a thousand sweeps
@@ -90,7 +91,7 @@ def search(task: Task, init: Array | None) -> Found:
     found = take_greedy(task, found, value, ties.own_margin(run.size))
 
     # The bias has a long-run mean of 0. That mean is the gain of a chain that pays the bias.
-    chain = paying(follow(bellman.at(run.bias).mdp, found.policy), run.bias[None])
+    chain = paying(follow(bellman.linearise(run.bias).mdp, found.policy), run.bias[None])
     mean, is_level = _flatten(undiscounted(chain, is_flat & found.holds), zero)
     return found._replace(
         value=value._replace(bias=run.bias - mean.gain),

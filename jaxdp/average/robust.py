@@ -9,16 +9,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp.algorithms.base import Start
-from jaxdp.algorithms.policy_iteration import PolicyIteration
 from jaxdp.average.equation import AverageBellman, faintly_discounted
 from jaxdp.average.evaluation import Value
 from jaxdp.average.relative import take_greedy
-from jaxdp.average.search import MOST_CORRECTIONS, Found, Task, bound_bias, run_to_end
-from jaxdp.bellman.equation import finite_guess
-from jaxdp.certificate.stop import NEGLIGIBLE
-from jaxdp.core.lanes import repeat, select
+from jaxdp.average.search import MOST_CORRECTIONS, Found, Task, bound_bias
+from jaxdp.certificate.stall import NEGLIGIBLE
+from jaxdp.core.control import repeat, select
 from jaxdp.core.reductions import peaks
+from jaxdp.fast.equation import finite_guess
+from jaxdp.textbook.algorithms import Iterate, PolicyIteration
+from jaxdp.textbook.loop import iterate
 
 
 class _Choices(NamedTuple):
@@ -35,8 +35,8 @@ def search(task: Task, init: Array | None) -> Found:
     mdp, zero = task.mdp, jnp.zeros_like(task.mdp.start)
     faint = faintly_discounted(mdp, task.active)
     guess = zero if init is None else finite_guess(init, mdp)
-    begin = Start(guess, None)
-    run, policy = run_to_end(PolicyIteration(), faint, begin, guess, task.max_iterations)
+    run = iterate(PolicyIteration(), faint, Iterate(guess), limit=task.max_iterations)
+    policy = run.policy
 
     def correct(n: Array, old: _Choices) -> _Choices:
         gamma, best = jnp.where(n == 0, faint.discount.gamma, 1), old.best

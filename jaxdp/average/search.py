@@ -7,20 +7,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.algorithms.adaptive import Adaptive
-from jaxdp.algorithms.base import Algorithm, Start
-from jaxdp.algorithms.loop import Run, iterate
-from jaxdp.algorithms.policy_iteration import PolicyIteration
 from jaxdp.average import bias, bounds
 from jaxdp.average.equation import AverageBellman, faintly_discounted, paying, undiscounted
 from jaxdp.average.evaluation import Value
-from jaxdp.bellman.equation import Bellman, finite_guess
-from jaxdp.certificate.bounds import rounded_up
-from jaxdp.certificate.stop import ACCURACY, NEGLIGIBLE, Never, Tolerance
-from jaxdp.core.lanes import select
+from jaxdp.certificate.stall import NEGLIGIBLE
+from jaxdp.core.control import select
 from jaxdp.core.reductions import is_single, norm, one_hot, peak, peaks, roundoff, total
-from jaxdp.models.base import MDP
-from jaxdp.models.chain import follow
+from jaxdp.fast.adaptive import Adaptive
+from jaxdp.fast.choice import sweeps_worth_a_solve
+from jaxdp.fast.equation import finite_guess
+from jaxdp.textbook.algorithms import Iterate, PolicyIteration
+from jaxdp.textbook.bounds import round_up
+from jaxdp.textbook.chain import follow
+from jaxdp.textbook.loop import Run, Schedule, iterate
+from jaxdp.textbook.model import MDP
+from jaxdp.textbook.stop import ACCURACY, Tolerance
 
 MOST_CORRECTIONS = 32
 """The improvements allowed to a policy that is already nearly optimal. The bound holds anyway."""
@@ -80,7 +81,7 @@ class Found(NamedTuple):
     @property
     def errors(self) -> Array:
         """`[S]`, the most that each of the gains is off."""
-        return rounded_up(jnp.maximum(self.high - self.gains, self.gains - self.low))
+        return round_up(jnp.maximum(self.high - self.gains, self.gains - self.low))
 
     def judge(self, task: Task, own: Array | None = None) -> "Found":
         """Fill in `holds`, given each state's mean of |reward| if that has been found.
@@ -89,7 +90,7 @@ class Found(NamedTuple):
         """
         own = abs(self.gains) * is_single(self.low) if own is None else own
         # With no `tol`, what the policy loses counts as an error too.
-        off = rounded_up(self.high - self.low) if task.tol is None else self.errors
+        off = round_up(self.high - self.low) if task.tol is None else self.errors
         holds = (off <= task.allowed(own, self.gains)) & (off < jnp.inf)
         return self._replace(holds=holds.all())
 
@@ -100,24 +101,6 @@ class Found(NamedTuple):
         rewards = peak(jnp.where(task.mdp.available, task.mdp.gross_rewards, 0))
         allowed = ACCURACY[depth.dtype.name] * jnp.maximum(depth + height, rewards)
         return (task.tol is not None) | ((self.bias_error <= allowed) & (allowed < jnp.inf))
-
-
-class _Exactly(Never):
-    """Leaves the end to the algorithm, with a goal in the model's precision."""
-
-    def __init__(self, goal: Array) -> None:
-        self._goal = goal
-
-    def goal(self, notes: None) -> Array:
-        return self._goal
-
-
-def run_to_end(
-    algorithm: Algorithm, bellman: Bellman, start: Start, value: Array, limit: Array | int | None
-) -> tuple[Run, Array]:
-    """Run an algorithm until it has finished by its own account, or has reached the limit."""
-    stop = _Exactly(jnp.zeros((), value.dtype))
-    return iterate(algorithm, bellman, stop, start, Run.first(bellman, value, stop), limit)
 
 
 def _iterations_left(task: Task, iterations: Array) -> Array | None:
@@ -143,13 +126,15 @@ def first_policy(task: Task, init: Array | None, sweeps_first: bool) -> Found:
             at_random = mdp.available / total(mdp.available.astype(mdp.dtype))[None]
             value, sweeps = bellman.evaluate(at_random, value, 0.0)
             value = jnp.where(jnp.isfinite(value), value, 0)
-            begin = Start(value, None)
-            run, _ = run_to_end(Adaptive(sweeps), bellman, begin, value, task.max_iterations)
-            assert run.policy is not None
+            adaptive, limit = Adaptive(sweeps_worth_a_solve(mdp), sweeps), task.max_iterations
+            run = iterate(
+                adaptive, bellman, Iterate(value), limit=limit, schedule=Schedule(4, 4, 20)
+            )
             policy, value = run.policy, run.value
             iterations, sweeps = run.iterations, sweeps + run.sweeps
         left = _iterations_left(task, iterations)
-        run, policy = run_to_end(PolicyIteration(), bellman, Start(None, policy), value, left)
+        run = iterate(PolicyIteration(), bellman, Iterate(value, policy), limit=left)
+        policy = run.policy
         iterations, sweeps = iterations + run.iterations, sweeps + run.sweeps
     return Found.unproven(policy, iterations, sweeps, value)
 
@@ -158,9 +143,10 @@ def _improve(
     mdp: MDP, rewards: Array, found: Found, active: Array, limit: Array | int
 ) -> tuple[Run, Value, Array]:
     """Policy iteration from the policy found, with other rewards. Gives the next policy too."""
-    equation, start = AverageBellman.of(paying(mdp, rewards), active), Start(None, found.policy)
-    run, policy = run_to_end(PolicyIteration(), equation, start, jnp.stack(found.value), limit)
-    return run, Value(*run.value), policy
+    equation = AverageBellman.of(paying(mdp, rewards), active)
+    start = Iterate(jnp.stack(found.value), found.policy)
+    run = iterate(PolicyIteration(), equation, start, limit=limit)
+    return run, Value(*run.value), run.policy
 
 
 def _only(policy: Array, table: Array) -> Array:
@@ -205,7 +191,7 @@ def search(task: Task, found: Found) -> Found:
 
 
 def _chain_of(task: Task, found: Found) -> MDP:
-    return follow(undiscounted(task.mdp, task.active).at(found.value.bias).mdp, found.policy)
+    return follow(undiscounted(task.mdp, task.active).linearise(found.value.bias).mdp, found.policy)
 
 
 def bound_bias(task: Task, found: Found) -> Found:

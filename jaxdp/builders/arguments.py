@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxdp.core.checks import Checks, Input, as_array, check_shape, is_traced, namespace
-from jaxdp.models.base import MDP
+from jaxdp.textbook.model import MDP
 
 _CHOICE = (
     "Pass pay_terminal=True to pay a terminal state's reward in one last step, or "

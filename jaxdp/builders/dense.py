@@ -21,8 +21,8 @@ from jaxdp.core.checks import (
     on_device,
     precision,
 )
-from jaxdp.models.base import MDP
 from jaxdp.models.dense import DenseMDP
+from jaxdp.textbook.model import MDP
 
 _WORDING = Wording(
     "transitions", if_short=". If what a row lacks is its chance of ending, pass may_end=True"

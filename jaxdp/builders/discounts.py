@@ -3,9 +3,9 @@
 from jaxdp.builders.arguments import check_model, choices
 from jaxdp.core.checks import Input, as_array, check_shape, namespace, on_device
 from jaxdp.core.discount import widened
-from jaxdp.models.base import MDP
 from jaxdp.models.discounted import Discounted
 from jaxdp.models.robust import refuse
+from jaxdp.textbook.model import MDP
 
 
 def with_discounts(mdp: MDP, discounts: Input) -> MDP:

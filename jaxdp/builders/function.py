@@ -31,10 +31,10 @@ from jaxdp.core.checks import (
     on_device,
     precision,
 )
-from jaxdp.models.base import MDP
 from jaxdp.models.function import FunctionMDP
 from jaxdp.models.sparse import LIST_FIELDS, SparseMDP
 from jaxdp.models.step import Choices, NumberedStep, Step
+from jaxdp.textbook.model import MDP
 from jaxdp.unstable.tracing import snapshot
 
 TABLE_ENTRIES = 2**25

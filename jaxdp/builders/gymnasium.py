@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxdp.builders.transitions import Transitions, build
+from jaxdp.builders.transitions import build
 from jaxdp.core.checks import MAX_STATES, Input, check_size
-from jaxdp.models.base import MDP
+from jaxdp.models.outcomes import Transitions
+from jaxdp.textbook.model import MDP
 
 _NEUTRAL_WRAPPERS = {
     "TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "RecordVideo",

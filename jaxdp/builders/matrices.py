@@ -20,7 +20,7 @@ from jaxdp.core.checks import (
     is_traced,
     precision,
 )
-from jaxdp.models.base import MDP
+from jaxdp.textbook.model import MDP
 
 
 def from_scipy(

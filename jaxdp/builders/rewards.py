@@ -4,9 +4,9 @@ import numpy as np
 
 from jaxdp.builders.arguments import by_row, check_model, check_rewards, choices
 from jaxdp.core.checks import Input, namespace, on_device
-from jaxdp.models.base import MDP
 from jaxdp.models.rewarded import rewarded
 from jaxdp.models.robust import refuse
+from jaxdp.textbook.model import MDP
 
 
 def with_rewards(mdp: MDP, rewards: Input) -> MDP:

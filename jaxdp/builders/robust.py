@@ -23,12 +23,12 @@ from jaxdp.core.checks import (
     sum_tolerance,
 )
 from jaxdp.core.reductions import norm
-from jaxdp.models.base import MDP
 from jaxdp.models.dense import DenseMDP
 from jaxdp.models.discounted import refuse_discounts
 from jaxdp.models.outcomes import Outcomes, outcomes_of_states
 from jaxdp.models.robust import BallMDP, IntervalMDP, RobustMDP, refuse
 from jaxdp.models.sparse import SparseMDP
+from jaxdp.textbook.model import MDP
 
 
 def robust_mdp(

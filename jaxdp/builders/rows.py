@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxdp.core.cancellation import sum_rewards
 from jaxdp.core.checks import Checks, Input, is_traced, namespace, sum_tolerance
 from jaxdp.core.reductions import roundoff
-from jaxdp.models.rows import mean_reward
 
 
 class Grouping(Protocol):
@@ -299,7 +299,7 @@ def _averaged(
     """Each row's expected reward, a bound on its rounding, and whether any row's may differ."""
     terms = scaled * paid
     length = namespace(nonzero).minimum(nonzero, rows.depth).astype(scaled.dtype)
-    mean, error = mean_reward(rows.total(terms), rows.total(abs(terms)), length)
+    mean, error = sum_rewards(terms, rows.total, rows.spread, length)
     if is_traced(mean):
         return mean, error, True
     can_happen = scaled > 0

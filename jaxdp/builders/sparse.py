@@ -20,8 +20,8 @@ from jaxdp.core.checks import (
     on_device,
     precision,
 )
-from jaxdp.models.base import MDP
 from jaxdp.models.sparse import LIST_FIELDS, SparseMDP
+from jaxdp.textbook.model import MDP
 
 _BLOCK_ENTRIES = 2**18
 """Concrete transitions checked at a time, so that the temporaries stay in the cache."""

@@ -21,6 +21,7 @@ from jaxdp.builders.steps import (
     require_passed,
     trace_numbered,
 )
+from jaxdp.core.cancellation import mean_reward
 from jaxdp.core.checks import (
     MAX_STATES,
     Checks,
@@ -36,12 +37,11 @@ from jaxdp.core.checks import (
     precision,
 )
 from jaxdp.core.reductions import peaks
-from jaxdp.models.base import MDP
 from jaxdp.models.chance import Chance, Exogenous
 from jaxdp.models.decision import ComputedMoves, Moves
-from jaxdp.models.rows import mean_reward
 from jaxdp.models.staged import StagedMDP, read_moves
 from jaxdp.models.step import NumberedStep, Space
+from jaxdp.textbook.model import MDP
 from jaxdp.unstable.internals import eagerly
 from jaxdp.unstable.tracing import snapshot, trace
 
@@ -292,7 +292,7 @@ def _reward_error(least: Input, most: Input, later: Input, own: Input, length: i
     fall, rise = (-later.min(), later.max()) if xp is np else peaks(-later, later)
     both = xp.maximum(xp.minimum(most, fall), xp.minimum(-least, rise))
     both = xp.maximum(both, 0).astype(later.dtype)
-    return xp.asarray(own) + mean_reward(0 * both, 2 * both, length + 1)[1]
+    return xp.asarray(own) + mean_reward(0 * both, 2 * both)[1]
 
 
 @functools.partial(jax.jit, static_argnums=4)  # Every period's model then reuses one trace.

@@ -1,5 +1,5 @@
-"""How far off a value is, however it was found.
+"""What the textbook's one bound for all states leaves to do.
 
-`bounds` gives one bound for all states, and `stop` decides from it when a run ends. `statewise`
-gives each state its own bound where one for all is not enough. `ties` reads off the policy.
+`stall` tells when rounding has ended a run. `statewise` and `enclosure` give each state a bound of
+its own, over short and long horizons. `ties` reads off the policy.
 """

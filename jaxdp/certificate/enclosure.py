@@ -1,16 +1,17 @@
 """Bounds for each state that need no contraction, for long horizons and gamma 1."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp import linear
-from jaxdp.bellman.equation import Bellman
-from jaxdp.certificate.bounds import rounded_up
 from jaxdp.certificate.statewise import MOST_BACKUPS, Errors
 from jaxdp.core.reductions import least_scale, peak, roundoff
+from jaxdp.models.capabilities import work
 from jaxdp.models.fixed_points import fixed_point
+from jaxdp.textbook.bellman import Bellman
+from jaxdp.textbook.bounds import round_up
 
 _ENCLOSING_WORK, _FEWEST_BACKUPS = 2**28, 1024
 """The multiply-adds that `enclose` may spend, unless they would be fewer backups than this."""
@@ -29,11 +30,20 @@ def _slack(bellman: Bellman, value: Array, policy: Array) -> Array:
 def forecast(bellman: Bellman, value: Array, policy: Array) -> Array:
     """`[S]`, the slack summed over the policy's episodes, which is about what `enclose` finds."""
     unit = roundoff(value)
-    system = (
-        bellman.at(value).system(policy)._replace(rewards=_slack(bellman, value, policy) / unit)
-    )
-    guess = unit * linear.solve(system, active=bellman.active).x
+    rewards = _slack(bellman, value, policy) / unit
+    system = bellman.linearise(value).system(policy)._replace(rewards=rewards)
+    guess = unit * bellman.solve(system, jnp.zeros_like(value), 0.0).x
     return jnp.where(jnp.isfinite(guess), guess, 0).clip(min=0)
+
+
+@functools.singledispatch
+def raise_bound(bellman: Bellman, bound: Array, excess: Array, slack: Array, width: Array) -> Array:
+    """`bound`, raised by `slack` beyond `T bound` wherever it may be below that.
+
+    `excess[A, S]` is at least its advantages. A state may be raised by up to `width` instead.
+    """
+    most = bellman.best(excess)
+    return jnp.where(most > 0, bound + most + slack, bound)
 
 
 def enclose(bellman: Bellman, value: Array, policy: Array, guess: Array) -> Errors:
@@ -45,7 +55,7 @@ def enclose(bellman: Bellman, value: Array, policy: Array, guess: Array) -> Erro
     """
     slack, unit = _slack(bellman, value, policy), roundoff(value)
     scale = abs(value) + least_scale(value)
-    budget = min(MOST_BACKUPS, max(_FEWEST_BACKUPS, _ENCLOSING_WORK // bellman.mdp.work))
+    budget = min(MOST_BACKUPS, max(_FEWEST_BACKUPS, _ENCLOSING_WORK // work(bellman.mdp)))
 
     def widen(tables: Any, bound: Array, _: None) -> tuple[Array, None]:
         bellman, policy, value, slack, width, is_upper = tables
@@ -54,13 +64,13 @@ def enclose(bellman: Bellman, value: Array, policy: Array, guess: Array) -> Erro
         least = bellman.rule.earned(advantages - rounding, policy, bellman.mdp.terminal)
         lower = jnp.where(least >= 0, bound, bound + least - step)
         width = jnp.maximum(width, _WIDTH * (bound - value))
-        upper = bellman.raised(bound, advantages + rounding, step, width)
+        upper = raise_bound(bellman, bound, advantages + rounding, step, width)
         return jnp.where(is_upper, upper, lower), None
 
     def side(sign: Array) -> Array:
         tables = bellman, policy, value, slack, width, sign > 0
         end = fixed_point(widen, tables, value + sign * guess, bellman.active, budget)
-        return rounded_up(jnp.where(end.is_settled, sign * (end.x - value), jnp.inf))
+        return round_up(jnp.where(end.is_settled, sign * (end.x - value), jnp.inf))
 
     width = _WIDTH * scale * peak(guess / scale)
     below, above = lax.map(side, jnp.array([-1, 1], value.dtype))

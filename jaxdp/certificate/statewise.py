@@ -15,14 +15,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp.bellman.equation import Bellman
-from jaxdp.certificate.bounds import rounded_up
-from jaxdp.certificate.stop import Tolerance
-from jaxdp.core.lanes import repeat
+from jaxdp.certificate import ties
+from jaxdp.core.control import repeat
 from jaxdp.core.reductions import norm, peaks, roundoff, top
+from jaxdp.textbook.bellman import Bellman
+from jaxdp.textbook.bounds import round_up
+from jaxdp.textbook.model import MDP
+from jaxdp.textbook.rules import Mean
+from jaxdp.textbook.stop import Tolerance
 
-SHORT_HORIZON = 1000
-"""Up to this horizon, backups alone bring a bound down. Beyond it they start from `enclose`."""
 MOST_BACKUPS = 2**16
 """A horizon's worth gains a factor of e, so over a short horizon these gain 10^28."""
 _LIKELY = 16
@@ -40,7 +41,7 @@ class Errors(NamedTuple):
     @property
     def bound(self) -> Array:
         """`[S]`, the most that `v` is off."""
-        return rounded_up(jnp.maximum(self.below, self.above).clip(min=0))
+        return round_up(jnp.maximum(self.below, self.above).clip(min=0))
 
     def joined(self, other: "Errors") -> "Errors":
         """What both know."""
@@ -61,25 +62,36 @@ def gaps_by_steps(bellman: Bellman, value: Array, later: Array) -> Array:
     return jnp.stack([gap - rounding, gap + rounding])
 
 
-def backed_up(
+def gross_rewards(mdp: MDP) -> Array:
+    """`[A, S]`, at most `E[|reward|]`. The part that cancels shows in the error of the mean."""
+    if mdp.row_errors is None:
+        return abs(mdp.rewards)
+    return abs(mdp.rewards) + mdp.row_errors / (2 * mdp.relative_error)
+
+
+def back_up_errors(
     bellman: Bellman, value: Array, policy: Array, gaps: Any, next_value: Array, later: Errors
 ) -> Errors:
     """The errors of `value`, from those of the value one step later.
 
     `gaps`, two tables `[A, S]`, are a lower and an upper bound on `q - value`. A state's scale is
-    backed up by the least of the actions that may be optimal.
+    the least among the actions that may be optimal, so that a large reward cannot excuse the very
+    error by which it was chosen. But an action that is optimal to within rounding counts in full.
     """
-    mdp = bellman.at(next_value).mdp
+    mdp = bellman.linearise(next_value).mdp
     below, above, ahead = bellman.discount.gamma * jax.vmap(mdp.expect)(jnp.stack(later))
     share = 2 * mdp.relative_error  # No input is negative, so a mean rounds by a share of itself.
     lowest, highest = gaps[0] - below * (1 + share), gaps[1] + above * (1 + share)
-    if not bellman.mdp.is_linear:
+    if not isinstance(bellman.mdp.next_state_rule, Mean):
         lowest, highest = _at_both_ends(bellman, value, next_value, later)
     below = jnp.maximum(-bellman.rule.earned(lowest, policy, mdp.terminal), 0)
     above = jnp.maximum(bellman.best(highest), 0)
     reach = below + _LIKELY * bellman.rule.largest_bonus(mdp.num_actions)
     may_be_optimal = mdp.available & (highest >= -reach[None])
-    scale = -top(jnp.where(may_be_optimal, -(mdp.gross_rewards + ahead), -jnp.inf)) * (1 - share)
+    gross = (gross_rewards(mdp) + ahead) * (1 - share)
+    scale = -top(jnp.where(may_be_optimal, -gross, -jnp.inf))
+    is_tied = mdp.available & (gaps[1] >= (top(gaps[0]) - ties.own_margin(value))[None])
+    scale = jnp.maximum(scale, top(jnp.where(is_tied, gross, 0)))
     scale = jnp.fmax(jnp.where(scale < jnp.inf, scale, 0), abs(value) - below - above)
     return Errors(below, above, scale)
 
@@ -110,7 +122,7 @@ def tighten(
 
     def back_up(_: Array, state: tuple[Errors, Array, Array]) -> tuple[Errors, Array, Array]:
         old = state[0]
-        new = backed_up(bellman, value, policy, gaps, value, old)
+        new = back_up_errors(bellman, value, policy, gaps, value, old)
         new = old.joined(new)
         (was_off, was_allowed), (off, allowed) = (x.beside(tolerance, largest) for x in (old, new))
         gain = was_off - off + allowed - was_allowed

@@ -3,9 +3,10 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.bellman.equation import TIE_ROUNDINGS, Bellman
-from jaxdp.core.lanes import repeat
+from jaxdp.core.control import repeat
 from jaxdp.core.reductions import anywhere, first, near_best, roundoff, top
+from jaxdp.models.capabilities import work
+from jaxdp.textbook.bellman import TIE_ROUNDINGS, Bellman
 
 SETTLING_WORK = 2**26
 """Multiply-adds that may go into telling a tie from a near tie."""
@@ -32,8 +33,8 @@ def own_margin(value: Array) -> Array:
 
 
 def can_settle(bellman: Bellman) -> bool:
-    """Whether the model is small enough for `settled`."""
-    return bellman.mdp.num_actions > 1 and _FEWEST_SWEEPS * bellman.mdp.work <= SETTLING_WORK
+    """Whether the model is small enough for `settle`."""
+    return bellman.mdp.num_actions > 1 and _FEWEST_SWEEPS * work(bellman.mdp) <= SETTLING_WORK
 
 
 def is_in_doubt(q: Array, policy: Array, bound: Array) -> Array:
@@ -43,14 +44,14 @@ def is_in_doubt(q: Array, policy: Array, bound: Array) -> Array:
     return anywhere(first(near_best(q, 2 * bound)) != policy)
 
 
-def settled(bellman: Bellman, value: Array, sweeps: Array) -> Array:
+def settle(bellman: Bellman, value: Array, sweeps: Array) -> Array:
     """A copy of the value, taken down to rounding.
 
     Two actions that tie under V* can differ by twice the bound under the value, and which is ahead
     would depend on the algorithm. A margin that wide would cost a horizon times the bound. The
     value took `sweeps` to gain six digits, so four times as many gain the rest.
     """
-    budget = jnp.minimum(SETTLING_WORK // bellman.mdp.work, 4 * (sweeps + _FEWEST_SWEEPS))
+    budget = jnp.minimum(SETTLING_WORK // work(bellman.mdp), 4 * (sweeps + _FEWEST_SWEEPS))
 
     def sweep(_: Array, v: Array) -> Array:
         return v + _DAMPING * bellman.best(bellman.advantages(v))

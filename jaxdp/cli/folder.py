@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxdp.analysis import q_values
 from jaxdp.files.writing import write_arrays
-from jaxdp.models.base import MDP
+from jaxdp.textbook.model import MDP
 from jaxdp.unstable.tracing import digest, trace
 
 FORMAT_VERSION = 1

@@ -16,8 +16,8 @@ from jaxdp.cli.sources import Source
 from jaxdp.core.checks import is_traced
 from jaxdp.core.solution import Solution
 from jaxdp.files.labelled import Labelled
-from jaxdp.models.base import MDP
 from jaxdp.sweeps.program import trace_setting
+from jaxdp.textbook.model import MDP
 from jaxdp.unstable.tracing import digest
 
 Results = dict[str, np.ndarray]

@@ -10,8 +10,8 @@ from jaxdp.cli.names import Solver
 from jaxdp.cli.settings import Setting, spelled
 from jaxdp.cli.sweep_changes import describe_changes
 from jaxdp.cli.sweep_plan import Plan, Results
-from jaxdp.models.base import MDP
 from jaxdp.report import start_value
+from jaxdp.textbook.model import MDP
 
 _SETTINGS_CHECKED = 16
 _MOST_ENTRIES_CHECKED = 2 * 10**7

@@ -33,6 +33,11 @@ class Discount(NamedTuple):
         """Gamma 1."""
         return cls(np.ones((), dtype), np.zeros((), dtype))
 
+    @property
+    def is_near_one(self) -> Input:
+        """Whether `1 / (1 - gamma)` backups could round away all the accuracy that is promised."""
+        return self.complement < (9e-4 if self.gamma.dtype == np.float32 else 5e-8)
+
     def leak(self, ending: Input) -> Input:
         """The share of a value that one step loses, to discounting or to this chance of ending."""
         return self.complement + self.gamma * ending

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxdp.core.device import is_cpu
+
 UNROLL = 16
 """Axes up to this length are unrolled; XLA reduces over a short leading axis slowly."""
 _ONE_KERNEL = 2**14
@@ -146,5 +148,4 @@ def full_precision(like: Array) -> lax.PrecisionLike:
     if not is_single(like):
         return None
     # Both mean float32. `HIGHEST` costs a CPU its fastest kernel, and a TPU knows nothing else.
-    is_cpu = jax.default_backend() == "cpu"
-    return lax.DotAlgorithmPreset.F32_F32_F32 if is_cpu else lax.Precision.HIGHEST
+    return lax.DotAlgorithmPreset.F32_F32_F32 if is_cpu() else lax.Precision.HIGHEST

@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 
 from jaxdp.core.checks import is_traced
-from jaxdp.core.lanes import select
+from jaxdp.core.control import select
+from jaxdp.core.device import is_cpu
 
 
 class Status(enum.IntEnum):
@@ -33,7 +34,7 @@ class Status(enum.IntEnum):
     def remedy(self, dtype: Any) -> str:
         """The message, with only the remedies that could help in this precision."""
         if self is Status.PRECISION_LIMIT and dtype == np.float64:
-            return _BEYOND_FLOAT64 + _WITHOUT_HOST * (jax.default_backend() != "cpu")
+            return _BEYOND_FLOAT64 + _WITHOUT_HOST * (not is_cpu())
         return self.message
 
 
@@ -153,7 +154,7 @@ def unused(like: Any, rows: tuple[int, ...] = ()) -> Array:
     return jnp.full(rows + like.shape, fill, like.dtype)
 
 
-def judged(solution: Solution, status: Array | Status) -> Solution:
+def with_status(solution: Solution, status: Array | Status) -> Solution:
     """The same solution with this status."""
     code = jnp.asarray(status, jnp.int32)
     return dataclasses.replace(solution, status=code, converged=code == Status.CONVERGED)
@@ -163,7 +164,7 @@ def fail(solution: Solution, flag: Array, status: Status) -> Solution:
     """Where `flag` holds, replace a solution by one with this status and no numbers."""
     blank = jax.tree.map(unused, solution)
     failed = dataclasses.replace(
-        judged(blank, status),
+        with_status(blank, status),
         policy=0 * blank.policy,  # Actions become 0, a valid index. Probabilities stay NaN.
         error_bound=jnp.full_like(solution.error_bound, jnp.inf),
         iterations=jnp.int32(0),

@@ -12,8 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-FIXED_SWEEPS = 32
-"""Between two tests on an accelerator. A test waits for the host as long as ten small sweeps."""
+from jaxdp.core.device import is_cpu
 
 Kernel = Callable[[Any, Any], Any]
 """One sweep: `kernel(tables, value)`. The value is a vector, or a tuple of them."""
@@ -26,18 +25,15 @@ def sweeps(
     if isinstance(count, int) and count <= 1:
         return kernel(tables, value) if count else value
 
-    def looped(value: Any) -> Any:
+    if is_cpu() or not unroll:
         return lax.fori_loop(0, count, lambda _, v: kernel(tables, v), value)
 
-    def unrolled(value: Any) -> Any:
+    def sweep(_: Array, v: Any) -> Any:
         # Without the barrier XLA would fuse the sweeps, and compute each value again for all that
-        # read it. On a CPU, JAX 0.10 ignores the barrier.
-        def sweep(_: Array, v: Any) -> Any:
-            return lax.optimization_barrier(kernel(tables, v))
+        # read it.
+        return lax.optimization_barrier(kernel(tables, v))
 
-        return lax.fori_loop(0, count, sweep, value, unroll=True)
-
-    return lax.platform_dependent(value, cpu=looped, default=unrolled) if unroll else looped(value)
+    return lax.fori_loop(0, count, sweep, value, unroll=True)
 
 
 def wide_sweeps(kernel: Kernel, tables: Any, value: Any, count: Array | int) -> Any:

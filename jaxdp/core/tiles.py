@@ -1,9 +1,11 @@
-"""How a solver runs under `vmap`: the lanes of all enclosing `vmap`s, a tile of them at a time.
+"""Running a function over a batch, a tile at a time. Both `vmap` and `sweep` do it this way.
 
-The lanes of one tile run side by side until the slowest ends. A CPU wants few, which fit its cache
-and hold each other up little. An accelerator wants as many as fill it.
+Each member of the batch is a *lane*. The lanes of one tile run side by side until the
+slowest ends. A CPU wants few, which fit its cache and hold each other up little. An accelerator
+wants as many as fill it.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+from jaxdp.core.device import is_cpu
 
 CPU_VECTOR_BYTES = 2**17
 """One value vector of all lanes. A sweep touches a few, and a core has about 1 MB of cache."""
@@ -26,28 +30,35 @@ ACCELERATOR_MODEL_BYTES = 2**30
 
 
 class Batch(NamedTuple):
-    """The `vmap`s around a call, outermost first."""
+    """The axes of a batch, outermost first."""
 
     sizes: tuple[int, ...]
     varies: tuple[tuple[bool, ...], ...]
     """For each argument, which of them it has a leading axis for."""
-    lane_bytes: int
+
+    @property
+    def total(self) -> int:
+        """How many lanes there are."""
+        return math.prod(self.sizes)
 
     def inside(self, size: int, varies: Sequence[bool]) -> "Batch":
-        """The same, with one more `vmap` around it."""
+        """The same, with one more axis around it."""
         flags = tuple((new, *old) for new, old in zip(varies, self.varies, strict=True))
-        return Batch((size, *self.sizes), flags, self.lane_bytes)
+        return Batch((size, *self.sizes), flags)
+
+    def own_bytes(self, arguments: Sequence[Any]) -> int:
+        """The size of the arguments that one lane does not share with the others."""
+        pairs = zip(arguments, self.varies, strict=True)
+        return sum(math.prod(x.shape[sum(v) :]) * x.dtype.itemsize for x, v in pairs if any(v))
 
 
-def lanes_in_a_tile(vector_bytes: int, model_bytes: int, platform: str) -> int:
+def lanes_in_a_tile(vector_bytes: int, model_bytes: int) -> int:
     """A power of two, given the bytes of one lane's value vector and of its own other arrays."""
-    if platform == "cpu":
-        limits = MOST_CPU_LANES, CPU_VECTOR_BYTES // vector_bytes, CPU_MODEL_BYTES // model_bytes
-        lanes = min(limits)
+    own = max(model_bytes, 1)
+    if is_cpu():
+        lanes = min(MOST_CPU_LANES, CPU_VECTOR_BYTES // vector_bytes, CPU_MODEL_BYTES // own)
     else:
-        lanes = min(
-            ACCELERATOR_VECTOR_BYTES // vector_bytes, ACCELERATOR_MODEL_BYTES // model_bytes
-        )
+        lanes = min(ACCELERATOR_VECTOR_BYTES // vector_bytes, ACCELERATOR_MODEL_BYTES // own)
     return 1 << max(lanes, 1).bit_length() - 1
 
 
@@ -72,33 +83,41 @@ def in_order(results: Array, order: np.ndarray) -> Array:
     return results.reshape(order.size, *results.shape[2:])[places]
 
 
-def over_lanes(
-    one_lane: Callable[..., list[Any]], arguments: Sequence[Any], batch: Batch, platform: str
+def map_tiles(
+    one_lane: Callable[..., list[Any]],
+    arguments: Sequence[Any],
+    batch: Batch,
+    tiles: Any,
+    fixed_axes: int = 0,
 ) -> list[Any]:
-    """`one_lane(*arguments)` in every lane of the batch."""
-    sizes, total = batch.sizes, math.prod(batch.sizes)
-    if not sizes:
-        return one_lane(*arguments)
-    if not total:
-        shapes = (x.shape[sum(v) :] for x, v in zip(arguments, batch.varies, strict=True))
-        one = jax.eval_shape(
-            one_lane, *map(jax.ShapeDtypeStruct, shapes, (x.dtype for x in arguments))
-        )
-        return [jnp.zeros(sizes + x.shape, x.dtype) for x in one]
-    pairs = list(zip(arguments, batch.varies, strict=True))
-    side_by_side = jax.vmap(one_lane, [0 if any(varies) else None for _, varies in pairs])
-    own = [math.prod(x.shape[sum(v) :]) * x.dtype.itemsize for x, v in pairs if any(v)]
-    most = lanes_in_a_tile(batch.lane_bytes, max(sum(own), 1), platform)
-    if len(sizes) == 1 and total <= most:
-        return side_by_side(*arguments)
+    """The results `[tiles, lanes, ...]` of the lanes with the numbers `[tiles, lanes]`.
 
-    def tile(numbers: Array) -> list[Any]:
+    If some leading axes are fixed throughout each tile, what depends on those alone is computed
+    once for the tile.
+    """
+    side_by_side = jax.vmap(one_lane, [0 if any(v[fixed_axes:]) else None for v in batch.varies])
+
+    def run_tile(numbers: Array) -> list[Any]:
         # Places beyond the end are filled with copies of the last lane.
-        places = jnp.unravel_index(jnp.minimum(numbers, total - 1), sizes)
-        chosen = ([i for i, flag in zip(places, v, strict=True) if flag] for _, v in pairs)
-        return side_by_side(*(x[*at] if at else x for x, at in zip(arguments, chosen, strict=True)))
+        places = jnp.unravel_index(jnp.minimum(numbers, batch.total - 1), batch.sizes)
+        places = (*(each[0] for each in places[:fixed_axes]), *places[fixed_axes:])
+        chosen = (tuple(itertools.compress(places, varies)) for varies in batch.varies)
+        return side_by_side(*(x[at] if at else x for x, at in zip(arguments, chosen, strict=True)))
 
+    return lax.map(run_tile, jnp.asarray(tiles))
+
+
+def map_lanes(
+    one_lane: Callable[..., list[Any]], arguments: Sequence[Any], batch: Batch, most: int
+) -> list[Any]:
+    """`one_lane(*arguments)` in every lane of the batch, at `most` so many at a time."""
+    sizes, total = batch.sizes, batch.total
+    # A batch whose size is unknown, as in an exported program, cannot be cut into tiles.
+    if jax.export.is_symbolic_dim(total) or total == 0 or (len(sizes) <= 1 and total <= most):
+        for axis in reversed(range(len(sizes))):
+            one_lane = jax.vmap(one_lane, [0 if v[axis] else None for v in batch.varies])
+        return one_lane(*arguments)
     lanes = balanced(total, most)
     order = tiled_order(-(-total // lanes) * lanes, sizes, lanes).reshape(-1, lanes)
-    results = lax.map(tile, jnp.asarray(order))
+    results = map_tiles(one_lane, arguments, batch, order)
     return [in_order(x, order)[:total].reshape(sizes + x.shape[2:]) for x in results]

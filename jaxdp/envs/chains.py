@@ -8,7 +8,7 @@ from jaxdp.builders.function import function_mdp
 from jaxdp.builders.sparse import check_lists_size, sparse_mdp
 from jaxdp.core.checks import Input, as_array, check_count, check_size, namespace, precision
 from jaxdp.envs._parameters import check_finite, check_fractions, concrete
-from jaxdp.models.base import MDP
+from jaxdp.textbook.model import MDP
 
 
 def slippery_walk(length: int = 7, *, stay: Input = 1 / 3, backwards: Input = 1 / 6) -> MDP:

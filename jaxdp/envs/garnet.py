@@ -18,7 +18,7 @@ from jaxdp.core.checks import (
     namespace,
     precision,
 )
-from jaxdp.models.base import MDP
+from jaxdp.textbook.model import MDP
 from jaxdp.unstable.internals import eagerly
 
 _LEAST_WEIGHT = 1e-30

@@ -21,8 +21,8 @@ from jaxdp.core.checks import (
     precision,
 )
 from jaxdp.envs._parameters import check_finite, check_fractions
-from jaxdp.models.base import MDP
 from jaxdp.models.grid import MOVES, WAYS, GridMDP
+from jaxdp.textbook.model import MDP
 
 _SYMBOLS = ".F#SGHX"
 _LAKES = {

@@ -22,7 +22,7 @@ from jaxdp.core.checks import (
     precision,
 )
 from jaxdp.envs._parameters import check_finite, check_fractions, check_positive, concrete
-from jaxdp.models.base import MDP
+from jaxdp.textbook.model import MDP
 
 _LONGEST_LIFE = 30
 """Each day at least doubles the states, which are numbered in 31 bits."""

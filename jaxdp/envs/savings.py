@@ -18,7 +18,7 @@ from jaxdp.core.checks import (
     precision,
 )
 from jaxdp.envs._parameters import check_finite, check_positive, concrete
-from jaxdp.models.base import MDP
+from jaxdp.textbook.model import MDP
 
 _WIDTH = 3
 """Log incomes span this many of their long-run standard deviations on each side."""

@@ -5,18 +5,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp.core.checks import Input
-from jaxdp.core.discount import Discount
 from jaxdp.core.reductions import anywhere, first, top
 from jaxdp.episodes import graph
 from jaxdp.episodes.cycles import Cycles
-from jaxdp.models.base import MDP
 from jaxdp.models.stopping import Stoppable
-
-
-def is_near_one(discount: Discount) -> Input:
-    """Whether `1 / (1 - gamma)` backups could round away all the accuracy that is promised."""
-    return discount.complement < (9e-4 if discount.gamma.dtype == jnp.float32 else 5e-8)
+from jaxdp.textbook.model import MDP
 
 
 class Episodes(NamedTuple):

@@ -6,15 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp.algorithms.base import Start
-from jaxdp.algorithms.loop import Run, iterate
-from jaxdp.algorithms.policy_iteration import PolicyIteration
-from jaxdp.certificate.stop import Never
 from jaxdp.core.discount import Discount
 from jaxdp.core.reductions import anywhere, first_best, roundoff, stacked, top
 from jaxdp.episodes import graph
 from jaxdp.episodes.equation import EpisodicBellman
-from jaxdp.models.base import MDP
+from jaxdp.textbook.algorithms import Iterate, PolicyIteration
+from jaxdp.textbook.loop import iterate
+from jaxdp.textbook.model import MDP
 
 _CAUTION = -0.2
 """A gain must exceed the noise by the roundoff to this power: 1,500 times, or 28 in float32."""
@@ -53,8 +51,8 @@ def classify(mdp: MDP, cycles: Cycles, active: Array) -> Cycles:
     zero, stop = jnp.zeros_like(mdp.start), jnp.full(mdp.num_states, mdp.num_actions, jnp.int32)
     rewards = jnp.concatenate([jnp.where(cycles.forever, mdp.rewards, -jnp.inf), zero[None]])
     bellman = EpisodicBellman.paying(mdp, rewards, Discount.none(mdp.dtype), active)
-    first = Run.first(bellman, zero, Never())
-    run, policy = iterate(PolicyIteration(), bellman, Never(), Start(zero, stop), first)
+    run = iterate(PolicyIteration(), bellman, Iterate(zero, stop))
+    policy = run.policy
 
     advantages, rounding = bellman.advantages(run.value), bellman.rounding(run.value)
     kept = bellman.rule.earned(advantages, policy, mdp.terminal)

@@ -3,18 +3,21 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp.bellman.equation import Bellman, Improvement
-from jaxdp.bellman.rules import Maximum
+from jaxdp.certificate.enclosure import raise_bound
 from jaxdp.core.discount import Discount
+from jaxdp.core.pytrees import model
 from jaxdp.core.reductions import one_hot, top
 from jaxdp.episodes import graph
-from jaxdp.models.base import MDP, model
-from jaxdp.models.chain import follow
+from jaxdp.fast.equation import FastBellman
 from jaxdp.models.stopping import Stoppable
+from jaxdp.textbook.bellman import Improvement
+from jaxdp.textbook.chain import follow
+from jaxdp.textbook.model import MDP
+from jaxdp.textbook.rules import Maximum
 
 
 @model
-class EpisodicBellman(Bellman):
+class EpisodicBellman(FastBellman):
     """Tables have A + 1 rows here. Two things change when a cycle can cost nothing."""
 
     mdp: Stoppable
@@ -48,21 +51,24 @@ class EpisodicBellman(Bellman):
         """A policy that ends, if these actions `[A + 1, S]` can. It prefers the heavier ones."""
         return graph.attract(self.mdp, weights, self.mdp.ending, False, self.active).action
 
-    def raised(self, value: Array, excess: Array, slack: Array, width: Array) -> Array:
-        """An action that pays nothing is worth at most its best successor, with no rounding.
 
-        Without that cap, the slack would build up around a free cycle forever.
-        """
-        wanted = jnp.where(excess > 0, value[None] + excess + slack[None], -jnp.inf)
-        cap = self.mdp.largest(value)
-        cap = jnp.where(self.leak > 0, jnp.maximum(cap, 0), cap)
-        is_near = (cap - value[None] <= width[None]) & (excess > 0)
-        capped = jnp.where(is_near, cap, jnp.minimum(wanted, cap))
-        # A fair gamble that can be repeated forever counts as paying exactly nothing.
-        is_exact = (self.mdp.reward_errors == 0) | self.mdp.available[-1:]
-        return jnp.maximum(
-            value, top(jnp.where((self.mdp.rewards == 0) & is_exact, capped, wanted))
-        )
+@raise_bound.register
+def _raise_capped(
+    bellman: EpisodicBellman, bound: Array, excess: Array, slack: Array, width: Array
+) -> Array:
+    """An action that pays nothing is worth at most its best successor, with no rounding.
+
+    Without that cap, the slack would build up around a free cycle forever.
+    """
+    mdp = bellman.mdp
+    wanted = jnp.where(excess > 0, bound[None] + excess + slack[None], -jnp.inf)
+    cap = mdp.largest(bound)
+    cap = jnp.where(bellman.leak > 0, jnp.maximum(cap, 0), cap)
+    is_near = (cap - bound[None] <= width[None]) & (excess > 0)
+    capped = jnp.where(is_near, cap, jnp.minimum(wanted, cap))
+    # At gamma 1 alone, a fair gamble that can be repeated forever counts as paying exactly nothing.
+    is_exact = (mdp.reward_errors == 0) | (mdp.available[-1:] & (bellman.discount.complement == 0))
+    return jnp.maximum(bound, top(jnp.where((mdp.rewards == 0) & is_exact, capped, wanted)))
 
 
 def replace_where(states: Array, actions: Array, policy: Array) -> Array:

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdp import linear
-from jaxdp.core.lanes import repeat
+from jaxdp.core.control import repeat
 from jaxdp.core.reductions import anywhere, first_best, peak, top
-from jaxdp.models.base import MDP
 from jaxdp.models.fixed_points import fixed_point
 from jaxdp.models.ordered import pass_in_order
+from jaxdp.textbook.model import MDP
 
 _LIKELY = 4
 """One round of `attract` takes the steps that are within this factor of the likeliest."""
@@ -26,7 +26,8 @@ def _until_unchanged(step: Callable[[Array], Array], start: Array, active: Array
 
 def leads_to(mdp: MDP, states: Array) -> Array:
     """The actions that may move into these states."""
-    return mdp.expect(states.astype(mdp.dtype)) > 0
+    # Beside a value this large, even the product of two tiny chances does not underflow.
+    return mdp.expect(states.astype(mdp.dtype) / jnp.finfo(mdp.dtype).tiny) > 0
 
 
 def closed(mdp: MDP, actions: Array, active: Array, targets: Array | bool = False) -> Array:

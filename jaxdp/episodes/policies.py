@@ -4,13 +4,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdp import linear
-from jaxdp.algorithms.base import Start
-from jaxdp.algorithms.loop import Run, iterate
-from jaxdp.algorithms.policy_iteration import PolicyIteration
-from jaxdp.bellman.equation import TIE_ROUNDINGS
 from jaxdp.certificate import ties
-from jaxdp.certificate.stop import ACCURACY, Never
-from jaxdp.core.lanes import repeat
+from jaxdp.core.control import repeat
 from jaxdp.core.reductions import (
     anywhere,
     first,
@@ -27,6 +22,10 @@ from jaxdp.episodes import graph
 from jaxdp.episodes.analysis import Episodes
 from jaxdp.episodes.equation import EpisodicBellman, replace_where
 from jaxdp.models.fixed_points import fixed_point
+from jaxdp.textbook.algorithms import Iterate, PolicyIteration
+from jaxdp.textbook.bellman import TIE_ROUNDINGS
+from jaxdp.textbook.loop import iterate
+from jaxdp.textbook.stop import ACCURACY
 
 _SAME_LENGTH = 1 / 64
 """Episodes whose expected lengths differ by less than this are equally quick."""
@@ -55,7 +54,7 @@ def is_sound_start(
     return is_tame & ~episodes.has_even_cycle & (not rising)
 
 
-def usable(bellman: EpisodicBellman, episodes: Episodes, policy: Array) -> Start:
+def start_from(bellman: EpisodicBellman, episodes: Episodes, policy: Array) -> Iterate:
     """This policy, changed as little as it takes to end in a countable time, and its value.
 
     A policy's value is at most V*, and sweeps from it rise to V* whatever the cycles.
@@ -81,7 +80,7 @@ def usable(bellman: EpisodicBellman, episodes: Episodes, policy: Array) -> Start
     value, policy, _ = repeat(lambda n, state: (n < 2) & ~state[2], attempt, begin)
     # If nothing gains and every state can pay 0, V* is 0, which sweeps from below never reach.
     is_zero = (top(bellman.mdp.rewards) == 0).all()
-    return Start(jnp.where(bellman.mdp.terminal | is_zero, 0, value), policy)
+    return Iterate(jnp.where(bellman.mdp.terminal | is_zero, 0, value), policy)
 
 
 def best_actions(bellman: EpisodicBellman, value: Array, margin: Array | float) -> Array:
@@ -104,19 +103,19 @@ def ending_policy(bellman: EpisodicBellman, episodes: Episodes, weights: Array) 
     return bellman.repair(jnp.where(is_found, policy, first_best(weights)), episodes.safe)
 
 
-def _race(bellman: EpisodicBellman, tied: Array) -> EpisodicBellman:
+def _shortest_episodes(bellman: EpisodicBellman, tied: Array) -> EpisodicBellman:
     """The equation in which only these actions are allowed, and every step costs 1."""
     mdp = bellman.mdp
     costs = jnp.where(tied, jnp.where(mdp.terminal, 0, -1)[None], -jnp.inf).astype(mdp.dtype)
     return EpisodicBellman.paying(mdp.mdp, costs, bellman.discount, bellman.active)
 
 
-def _first_quickest(race: EpisodicBellman, value: Array) -> tuple[Array, Array]:
-    """The greedy policy of a race, and whether it surely ends.
+def _first_quickest(timed: EpisodicBellman, value: Array) -> tuple[Array, Array]:
+    """The greedy policy of that equation, and whether it surely ends.
 
     It does if the steps that remain fall by most of one at each step.
     """
-    saved, margin = race.advantages(value), _SAME_LENGTH + ties.own_margin(value)
+    saved, margin = timed.advantages(value), _SAME_LENGTH + ties.own_margin(value)
     return first_best(saved, margin), peak(abs(top(saved)) + margin) < 1 / 2
 
 
@@ -136,19 +135,18 @@ def quickest_by_sweeps(
     A tie that stalls is not optimal: staking nothing ties with the best bet, and never wins.
     """
 
-    def back_up(race: EpisodicBellman, value: Array, _: None) -> tuple[Array, None]:
-        change = top(race.advantages(value))
+    def back_up(timed: EpisodicBellman, value: Array, _: None) -> tuple[Array, None]:
+        change = top(timed.advantages(value))
         return jnp.where(change < -_ROUGHLY, value + change, value), None
 
-    race, zero = _race(bellman, weights == 1), jnp.zeros_like(bellman.mdp.start)
-    return _first_quickest(race, fixed_point(back_up, race, zero, race.active, most).x)
+    timed, zero = _shortest_episodes(bellman, weights == 1), jnp.zeros_like(bellman.mdp.start)
+    return _first_quickest(timed, fixed_point(back_up, timed, zero, timed.active, most).x)
 
 
 def quickest(bellman: EpisodicBellman, episodes: Episodes, weights: Array) -> Array:
     """The same by policy iteration, for episodes of any length."""
     policy, zero = ending_policy(bellman, episodes, weights), jnp.zeros_like(bellman.mdp.start)
-    race = _race(bellman, (weights == 1) | one_hot(policy, len(weights)))
-    begin = Run.first(race, zero, Never())
-    run, policy = iterate(_QUICKEST, race, Never(), Start(zero, policy), begin, _MOST_IMPROVEMENTS)
-    greedy, ends = _first_quickest(race, run.value)
-    return jnp.where(ends, greedy, policy)
+    timed = _shortest_episodes(bellman, (weights == 1) | one_hot(policy, len(weights)))
+    run = iterate(_QUICKEST, timed, Iterate(zero, policy), limit=_MOST_IMPROVEMENTS)
+    greedy, ends = _first_quickest(timed, run.value)
+    return jnp.where(ends, greedy, run.policy)

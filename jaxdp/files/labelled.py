@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from jaxdp.models.base import MDP
+from jaxdp.textbook.model import MDP
 
 
 @dataclasses.dataclass(frozen=True)

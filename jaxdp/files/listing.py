@@ -4,8 +4,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxdp.models.base import MDP
 from jaxdp.models.outcomes import Transitions
+from jaxdp.textbook.model import MDP
 
 
 def kind_of(cls: type) -> str | None:

@@ -12,7 +12,7 @@ from jaxdp.files.archive import read_archive, write_archive
 from jaxdp.files.labelled import Labelled
 from jaxdp.files.table_reader import read_table
 from jaxdp.files.table_writer import write_table
-from jaxdp.models.base import MDP
+from jaxdp.textbook.model import MDP
 
 
 def load(

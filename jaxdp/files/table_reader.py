@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdp.builders.transitions import Transitions, build, check_pairs
+from jaxdp.builders.transitions import build, check_pairs
 from jaxdp.core.checks import check_size, sum_tolerance
 from jaxdp.files.cells import Cells, open_cells
 from jaxdp.files.labelled import Labelled
 from jaxdp.files.labels import read_labels
 from jaxdp.files.reward_table import look_up
+from jaxdp.models.outcomes import Transitions
 
 _COLUMNS = {
     "state": ("state", "statefrom", "fromstate", "idstatefrom", "idstate"),

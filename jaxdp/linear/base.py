@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from jax import Array
 
-from jaxdp.linear.system import System
+from jaxdp.textbook.chain import Solved, System
 
 
 class Request(NamedTuple):
@@ -21,16 +21,6 @@ class Request(NamedTuple):
     """The longest expected episode, or 0 if it is not known. See `longest_episode`."""
     effort: Array | float = math.inf
     """The multiply-adds that are worth spending. An elimination declines if it would need more."""
-
-
-class Solved(NamedTuple):
-    """The outcome of a linear solve."""
-
-    x: Array
-    ok: Array
-    """Whether the request was met."""
-    sweeps: Array
-    """The work done, which is 0 if an elimination declined."""
 
 
 class LinearSolver(Protocol):

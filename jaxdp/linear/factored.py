@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdp.core.reductions import roundoff
-from jaxdp.models.base import MDP
-from jaxdp.models.chain import follow
 from jaxdp.models.dense import DenseMDP
+from jaxdp.textbook.chain import follow
+from jaxdp.textbook.model import MDP
 
 _SWEEPS_A_SOLVE, _DENSE_SPEED = 1000, 50
 """An iterative solve takes about this many sweeps, and LAPACK does this many multiply-adds in the

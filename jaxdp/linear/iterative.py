@@ -11,10 +11,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.core.lanes import repeat, select
+from jaxdp.core.control import repeat, select
 from jaxdp.core.reductions import full_precision, norm, peaks, roundoff
-from jaxdp.linear.base import LinearSolver, Request, Solved
+from jaxdp.linear.base import LinearSolver, Request
 from jaxdp.linear.system import Operator
+from jaxdp.textbook.chain import Solved
 from jaxdp.unstable.host import lane_by_lane
 
 _FIRST_LENGTH = 16

@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.core.lanes import when
+from jaxdp.core.control import when
 from jaxdp.core.reductions import norm
-from jaxdp.linear.base import LinearSolver, Request, Solved
+from jaxdp.linear.base import LinearSolver, Request
 from jaxdp.linear.direct import elimination
 from jaxdp.linear.iterative import LONG, ROUGHLY, iteration
 from jaxdp.linear.system import System
-from jaxdp.models.base import MDP
 from jaxdp.models.entries import has_entries
+from jaxdp.textbook.chain import Solved
+from jaxdp.textbook.model import MDP
 from jaxdp.unstable import host
 
 DIRECT_STATES = 128

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxdp.core.pytrees import model
 from jaxdp.core.reductions import first_best, full_precision, pick, top, total
-from jaxdp.models.base import model
 from jaxdp.models.outcomes import Outcomes
 from jaxdp.models.sparse import SparseMDP, gather
 

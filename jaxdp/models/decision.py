@@ -12,8 +12,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdp.core.checks import Input
+from jaxdp.core.pytrees import STATIC, model
 from jaxdp.core.reductions import pick
-from jaxdp.models.base import STATIC, model
 from jaxdp.models.step import NumberedStep
 
 

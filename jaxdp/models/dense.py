@@ -10,9 +10,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdp.core.checks import Input, check_memory, is_traced
+from jaxdp.core.pytrees import model
 from jaxdp.core.reductions import full_precision, roundoff
-from jaxdp.models.base import MDP, Table, model
+from jaxdp.models.base import Table
 from jaxdp.models.outcomes import Outcomes, outcomes
+from jaxdp.textbook.model import MDP
 
 _FEW_ACTIONS = 8
 """With no more, gathering a policy's rows costs a good part of the backups that it saves."""

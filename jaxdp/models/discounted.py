@@ -7,10 +7,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdp.core.pytrees import model
 from jaxdp.core.reductions import pick, roundoff
-from jaxdp.models.base import MDP, View, model
 from jaxdp.models.entries import Entries
 from jaxdp.models.outcomes import Outcomes
+from jaxdp.textbook.model import MDP, View
 
 _DISCOUNT_ROUNDINGS = 4
 """A factor and its complement are rounded as they are stored, and then multiply or add."""

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxdp.core.checks import is_traced
-from jaxdp.models.base import MDP
 from jaxdp.models.sparse import SparseMDP
 from jaxdp.models.structure import components, remembered, transitions
+from jaxdp.textbook.model import MDP
 
 _HALF = 0.4
 """A computed chance below this is below 1/2, however the probabilities were rounded."""

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from jaxdp.core.lanes import repeat
+from jaxdp.core.control import repeat
 from jaxdp.core.reductions import anywhere
 from jaxdp.models.ordered import Update, pass_in_order
 

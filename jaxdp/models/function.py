@@ -13,11 +13,13 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from jaxdp.core.checks import check_memory
-from jaxdp.models.base import MDP, STATIC, Table, model
+from jaxdp.core.pytrees import STATIC, model
+from jaxdp.models.base import Table
 from jaxdp.models.outcomes import Outcomes, outcomes
 from jaxdp.models.sharded import AXIS, in_parts, placed
 from jaxdp.models.sparse import SparseMDP, gather
 from jaxdp.models.step import NumberedStep
+from jaxdp.textbook.model import MDP
 
 
 @model

@@ -8,22 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxdp.core.cancellation import CANCELLING_ROUNDINGS, mean_reward
 from jaxdp.core.checks import is_traced
+from jaxdp.core.pytrees import STATIC, model
 from jaxdp.core.reductions import anywhere, peaks, roundoff, stacked
 from jaxdp.core.sweeping import wide_sweeps
 from jaxdp.models import checkerboard, stencil
-from jaxdp.models.base import MDP, STATIC, model
 from jaxdp.models.outcomes import Outcomes
-from jaxdp.models.rows import mean_reward
+from jaxdp.textbook.model import MDP
 
 MOVES = ((-1, 0), (1, 0), (0, -1), (0, 1))
 """The change in (row, column) for up, down, left and right."""
 WAYS = ((0, 2, 3), (1, 2, 3), (2, 0, 1), (3, 0, 1))
 """For each action, the move that it means and the two to its sides."""
-
-
-_CANCELLING_ROUNDINGS = 32
-"""What `mean_reward` allows for three terms: 16 roundings of twice the part that cancels."""
 
 
 @model
@@ -103,7 +100,7 @@ class GridMDP(MDP):
         best = stencil.best_move(self._landings(worth), 1 - self.slip, self.slip / 2)
         return jnp.where(self.terminal, 0, best)
 
-    def backup(self, value: Array, gamma: Array) -> Array:
+    def _backup(self, value: Array, gamma: Array) -> Array:
         return self._best(self.cell_rewards + gamma * value)
 
     def _stencil(self, gamma: Array) -> stencil.Stencil:
@@ -127,23 +124,23 @@ class GridMDP(MDP):
     def reward_range(self) -> tuple[Array, Array]:
         zero = jnp.zeros_like(self.cell_rewards)
         negated = dataclasses.replace(self, cell_rewards=-self.cell_rewards)
-        return -negated.backup(zero, zero[0]), self.backup(zero, zero[0])
+        return -negated._backup(zero, zero[0]), self._backup(zero, zero[0])
 
     @property
     def rewards(self) -> Array:
         mean, size = self.expect(self.cell_rewards), self.expect(abs(self.cell_rewards))
-        return mean_reward(mean, size, self.row_length)[0]
+        return mean_reward(mean, size)[0]
 
     @property
     def reward_error(self) -> Array:
         gain, loss = peaks(self.cell_rewards, -self.cell_rewards)
-        return _CANCELLING_ROUNDINGS * roundoff(gain) * jnp.maximum(jnp.minimum(gain, loss), 0)
+        return 2 * CANCELLING_ROUNDINGS * roundoff(gain) * jnp.maximum(jnp.minimum(gain, loss), 0)
 
     @property
     def row_errors(self) -> Array:
-        # No more can cancel than the smaller of the expected gain and the expected loss.
+        # What cancels is twice the smaller of the expected gain and the expected loss.
         gain, loss = (self.expect(jnp.maximum(sign * self.cell_rewards, 0)) for sign in (1, -1))
-        return _CANCELLING_ROUNDINGS * roundoff(gain) * jnp.minimum(gain, loss)
+        return 2 * CANCELLING_ROUNDINGS * roundoff(gain) * jnp.minimum(gain, loss)
 
     @property
     def available(self) -> Array:

@@ -10,11 +10,13 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdp.core.checks import is_traced
-from jaxdp.core.lanes import any_lane
+from jaxdp.core.control import any_lane
+from jaxdp.core.pytrees import STATIC, model
 from jaxdp.core.reductions import anywhere
-from jaxdp.models.base import MDP, STATIC, SameTransitions, model
+from jaxdp.models.base import SameTransitions
 from jaxdp.models.order import Order, find_order
 from jaxdp.models.sparse import SparseMDP, gather
+from jaxdp.textbook.model import MDP
 
 Update = Callable[[Any, Array, Any], tuple[Array, Any]]
 """`update(tables, x, notes) -> (x, notes)`. It may take means of `x` alone."""

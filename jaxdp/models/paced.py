@@ -5,10 +5,11 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdp.core.pytrees import model
 from jaxdp.core.reductions import peak, pick, roundoff
-from jaxdp.models.base import MDP, View, model
-from jaxdp.models.chain import follow
 from jaxdp.models.entries import Entries
+from jaxdp.textbook.chain import follow
+from jaxdp.textbook.model import MDP, View
 
 _PACING_ROUNDINGS = 4
 """A pace is a quotient, and multiplies a mean. A mixed policy's duration is a rounded sum."""

@@ -11,12 +11,13 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from jaxdp.core.checks import is_traced, on_device
+from jaxdp.core.pytrees import STATIC, model
 from jaxdp.core.reductions import one_hot
-from jaxdp.models.base import MDP, STATIC, model
 from jaxdp.models.entries import Entries
 from jaxdp.models.outcomes import Transitions, joined
 from jaxdp.models.sharded import placed
 from jaxdp.models.sparse import LIST_FIELDS, ShardedSparseMDP, SparseMDP, gather
+from jaxdp.textbook.model import MDP
 
 
 @model

@@ -4,12 +4,14 @@ import dataclasses
 
 from jax import Array
 
+from jaxdp.core.pytrees import model
 from jaxdp.core.reductions import pick
-from jaxdp.models.base import MDP, SameTransitions, model
+from jaxdp.models.base import SameTransitions
 from jaxdp.models.dense import DenseMDP
 from jaxdp.models.discounted import Discounted
 from jaxdp.models.entries import Entries
 from jaxdp.models.sparse import SparseMDP
+from jaxdp.textbook.model import MDP
 
 
 def rewarded(mdp: MDP, rewards: Array, error: Array, valid: Array) -> MDP:

@@ -18,14 +18,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdp.core.control import repeat
+from jaxdp.core.pytrees import STATIC, model
 from jaxdp.core.reductions import UNROLL, first, pick, roundoff, top, total
-from jaxdp.models.base import MDP, STATIC, Table, model
-from jaxdp.models.chain import Chain
+from jaxdp.models.base import Table
 from jaxdp.models.sparse import SparseMDP, gather
+from jaxdp.textbook.bellman import Bellman
+from jaxdp.textbook.chain import Chain, Solved, System
+from jaxdp.textbook.model import MDP
+from jaxdp.textbook.rules import Maximum, NextStateRule
 
 BLOCK_ENTRIES, _FEWEST_STATES = 32_000, 64
 """A backup ranks about this many outcomes at a time, which stay in the cache while it does. With a
 power of two they would compete for the same cache lines."""
+_MOST_ANSWERS = 100
+"""Nature's policy iteration takes a handful of steps. If it is cut short, the bound says so."""
 PAIRWISE = 512
 """Up to this many outcomes, comparing all pairs in vector instructions is faster than sorting
 each row."""
@@ -37,6 +44,50 @@ def refuse(what: str = "This function") -> NoReturn:
         f"{what} does not support robust and interval models, whose transitions depend on the "
         "value. jaxdp.worst_case(mdp, value, gamma) gives an ordinary model"
     )
+
+
+class Nature(NextStateRule):
+    """The rule of a model whose probabilities are chosen after the values are seen.
+
+    Such a model has `at`, which gives the probabilities that are chosen at a value, and
+    `choice_error`, which bounds the effect of rounding on that choice.
+    """
+
+    def linearise(self, mdp: Any, value: Array, gamma: Array) -> MDP:
+        return mdp.at(value, gamma)
+
+    def rounding(self, mdp: Any, value: Array, gamma: Array) -> Array:
+        return mdp.choice_error(value, gamma)
+
+    def mix(self, chain: Any) -> MDP:
+        return RobustChain(chain.mdp, chain.policy)
+
+    def look_ahead(self, chain: MDP, value: Array, gamma: Array) -> Array:
+        return chain.q(value, gamma)[0] - chain.rewards[0]
+
+    def evaluate(self, bellman: Bellman, system: System, guess: Array, enough: Array) -> Solved:
+        """Policy iteration for nature. If both sides changed at once, they could cycle."""
+        chain = dataclasses.replace(bellman, mdp=system.chain, rule=Maximum())
+        bonus, only = system.rewards - system.chain.rewards[0], jnp.zeros(len(guess), jnp.int32)
+
+        def answer(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            value, sweeps, active = state
+            fixed = dataclasses.replace(chain.linearise(value), active=active)
+            linear = System(fixed.mdp, chain.discount, fixed.mdp.rewards[0] + bonus)
+            solved = fixed.solve(linear, value, enough)
+            new = jnp.where(active, jnp.where(fixed.mdp.terminal, 0, solved.x), value)
+            left, residual = linear.residual(new), chain.advantages(new)[0] + bonus
+            noise = 2 * chain.noise(only, new, left) + enough + chain.rounding(new)[0]
+            return new, sweeps + solved.sweeps + 1, active & (abs(residual - left) > noise).any()
+
+        start = guess, jnp.int32(0), jnp.asarray(bellman.active)
+        value, sweeps, changes = repeat(
+            lambda n, state: state[2] & (n < _MOST_ANSWERS), answer, start
+        )
+        return Solved(value, ~changes, sweeps)
+
+    def require_mean(self, what: str) -> None:
+        refuse(what)
 
 
 def _rounded(product: Array) -> Array:
@@ -136,7 +187,7 @@ class RobustMDP(Table):
     """The most outcomes that can happen in one row."""
     optimistic: bool = dataclasses.field(metadata=STATIC)
 
-    is_linear = False
+    next_state_rule = Nature()
 
     @property
     @abc.abstractmethod
@@ -247,9 +298,6 @@ class RobustMDP(Table):
         return -top(jnp.where(self.available, -least, -jnp.inf)), top(most)
 
     def restrict(self, action: Array) -> MDP:
-        if action.ndim == 2:
-            return RobustChain(self, action)
-
         def taken(table: Any) -> Any:
             if table is None or jnp.ndim(table) < 2 or table.shape[-2] == 1:
                 return table
@@ -258,6 +306,8 @@ class RobustMDP(Table):
             ]
 
         return jax.tree.map(taken, self)
+
+    stores_policies = True
 
     def expect(self, value: Array) -> Array:
         refuse()
@@ -329,7 +379,7 @@ class RobustChain(Chain):
 
     mdp: RobustMDP
 
-    is_linear = False
+    next_state_rule = Nature()
 
     def _mean(self, table: Array) -> Array:
         return self._mix(jnp.where(self.mdp.available, table, 0))

@@ -15,7 +15,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxdp.core.checks import is_traced
-from jaxdp.models.base import MDP, STATIC
+from jaxdp.core.pytrees import STATIC
+from jaxdp.textbook.model import MDP
 
 AXIS = "states"
 LISTS = P(None, None, AXIS)

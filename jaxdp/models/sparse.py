@@ -13,12 +13,15 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from jaxdp.core.checks import is_traced, on_device
+from jaxdp.core.pytrees import STATIC, model
 from jaxdp.core.reductions import UNROLL, pick, top, total
 from jaxdp.core.sweeping import wide_sweeps
-from jaxdp.models.base import MDP, STATIC, Table, model
+from jaxdp.models.base import Table
+from jaxdp.models.capabilities import plain_backups
 from jaxdp.models.entries import Entries
 from jaxdp.models.outcomes import Outcomes, outcomes
 from jaxdp.models.sharded import AXIS, LISTS, in_parts, placed
+from jaxdp.textbook.model import MDP
 
 SMALL_TABLE = 2**14
 """With at most this many state-action pairs, compiling matters more than memory traffic. Rows that
@@ -119,7 +122,7 @@ class SparseMDP(Table):
 
     def backups(self, value: Array, gamma: Array, count: Array | int) -> Array:
         if not self._has_one_kernel:
-            return super().backups(value, gamma, count)
+            return plain_backups(self, value, gamma, count)
         tables = self.successors, self.probabilities, self.rewards, gamma
         return wide_sweeps(_backup, tables, value, count)
 

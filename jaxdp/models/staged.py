@@ -14,16 +14,17 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
+from jaxdp.core.cancellation import mean_reward
 from jaxdp.core.checks import check_memory, is_traced
+from jaxdp.core.pytrees import STATIC, model
 from jaxdp.core.reductions import anywhere, roundoff, top
-from jaxdp.models.base import MDP, STATIC, model
 from jaxdp.models.chance import Centred, Chance, Exogenous, Through
 from jaxdp.models.decision import ComputedMoves, Moves
 from jaxdp.models.outcomes import Outcomes
-from jaxdp.models.rows import mean_reward
 from jaxdp.models.sharded import AXIS, placed
 from jaxdp.models.sparse import gather
 from jaxdp.models.step import join_blocks
+from jaxdp.textbook.model import MDP
 
 BLOCK_PAIRS = 2**15
 """State-action pairs taken at a time, so that their action values stay in a CPU's cache."""
@@ -46,6 +47,7 @@ class StagedMDP(MDP):
     exogenous: Exogenous | None = None
 
     saved_as = "staged"
+    stores_policies = True
 
     @property
     def num_actions(self) -> int:
@@ -84,7 +86,7 @@ class StagedMDP(MDP):
             return moves.paid, None
         rows, available = self.chance.rows, moves.paid > -jnp.inf
         now, later = jnp.where(available, moves.paid, 0), _at(rows.rewards[0], moves.after)
-        mean, error = mean_reward(now + later, abs(now) + abs(later), rows.row_length + 1)
+        mean, error = mean_reward(now + later, abs(now) + abs(later))
         error += _at(rows.reward_errors[0], moves.after)
         return jnp.where(available, mean, -jnp.inf), error
 
@@ -159,9 +161,6 @@ class StagedMDP(MDP):
     def _over_states(self, read: Callable[..., Any], *own: Array) -> Any:
         """`read(moves, *own)` over all states. A sharded model runs it in parts."""
         return read_moves(read, self.decision, own, 0, self.num_states)
-
-    def backup(self, value: Array, gamma: Array) -> Array:
-        return self.read_q(top, value, gamma)
 
     def reward_range(self) -> tuple[Array, Array]:
         def ends(rewards: Array) -> tuple[Array, Array]:

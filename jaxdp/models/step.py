@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdp.core.checks import Input
-from jaxdp.models.base import STATIC, model
+from jaxdp.core.pytrees import STATIC, model
 from jaxdp.unstable.tracing import Traced
 
 BLOCK_ENTRIES = 2**17

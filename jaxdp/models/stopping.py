@@ -9,11 +9,12 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.core.lanes import any_lane
+from jaxdp.core.control import any_lane
+from jaxdp.core.pytrees import model
 from jaxdp.core.reductions import anywhere, pick, top
-from jaxdp.models.base import MDP, View, model
-from jaxdp.models.chain import follow
 from jaxdp.models.entries import Entries
+from jaxdp.textbook.chain import follow
+from jaxdp.textbook.model import MDP, View
 
 
 def _mean(mdp: MDP, value: Array) -> Array:

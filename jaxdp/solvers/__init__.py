@@ -1,5 +1,6 @@
-"""The public solvers, and the engine that runs an algorithm for them.
+"""The public solvers, and what runs them.
 
-`driver` checks a call and lists its stages. Those of every run are in `running`, those that sharpen
-its result in `finishing`, and those of gamma 1 in `undiscounted`. `implicit` differentiates it.
+`harness` is what the four criteria share: it runs one as a program, differentiates it and reports
+its failures. `driver` is the discounted and total reward, in three steps: `undiscounted.prepare`,
+`iterating.iterate` and `certifying.certify`.
 """

@@ -1,16 +1,11 @@
 """Checking the arguments that solvers share, and reporting the outcome of a concrete call."""
 
-import inspect
-import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Protocol
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdp.algorithms.base import MOST_ITERATIONS
-from jaxdp.bellman.rules import LogSumExp, Maximum, Rule
 from jaxdp.builders.arguments import check_model, choices  # noqa: F401, solvers import it from here
 from jaxdp.core.checks import (
     Checks,
@@ -23,8 +18,10 @@ from jaxdp.core.checks import (
     sum_tolerance,
 )
 from jaxdp.core.reductions import first, pick
-from jaxdp.core.solution import ConvergenceWarning, Solution, Status
-from jaxdp.models.base import MDP
+from jaxdp.core.solution import Solution
+from jaxdp.textbook.algorithms import MOST_ITERATIONS
+from jaxdp.textbook.model import MDP
+from jaxdp.textbook.rules import ActionRule, LogSumExp, Maximum
 
 
 class Sized(Protocol):
@@ -97,7 +94,7 @@ def check_stop(
     return tol, max_iterations
 
 
-def check_rule(checks: Checks, temperature: Input, dtype: np.dtype) -> Rule:
+def check_rule(checks: Checks, temperature: Input, dtype: np.dtype) -> ActionRule:
     """The maximum, or its smooth form if there is a temperature."""
     if temperature is None:
         return Maximum()
@@ -188,37 +185,3 @@ def _from_dict(name: str, policy: Mapping[Any, Any], terminal: Input, mdp: MDP) 
         for action, chance in chances.items():
             rows[state][index(action, "action", num_actions, f" at state {state}")] = chance
     return rows
-
-
-def report(solution: Solution, mdp: MDP | None = None, *, limited: bool = False) -> Solution:
-    """Raise or warn about a concrete failure. Reaching the caller's own limit is not one."""
-    if is_traced(solution.status):
-        return solution
-    status = Status(int(solution.status))
-    if status == Status.INVALID_INPUT:
-        if mdp is None or not mdp.valid:
-            raise ValueError(
-                "mdp was built from invalid traced input; build it outside jit to see why"
-            )
-        raise ValueError(
-            "gamma is 1, but the model has no end: no terminal state, no transition marked done, "
-            "and no states that can keep reward 0 forever. Use gamma below 1, backward_induction "
-            "or average_reward"
-        )
-    if status != Status.CONVERGED and not (limited and status == Status.MAX_ITERATIONS):
-        remedy = status.remedy(solution.value.dtype)
-        warn(f"{status.name} with error_bound {float(solution.error_bound):.3g}. {remedy}")
-    return solution
-
-
-def warn(text: str) -> None:
-    """Tell the caller that a concrete call could not give its answer."""
-    warnings.warn(text, ConvergenceWarning, stacklevel=_caller_level())
-
-
-def _caller_level() -> int:
-    """The `stacklevel` of the first frame outside this package."""
-    package, frame, level = str(Path(__file__).parents[1]), inspect.currentframe(), 0
-    while frame is not None and frame.f_code.co_filename.startswith(package):
-        frame, level = frame.f_back, level + 1
-    return level

@@ -13,22 +13,22 @@ from jaxdp.average import relative, robust, search
 from jaxdp.average.classes import closed_classes
 from jaxdp.average.evaluation import Value, evaluate
 from jaxdp.average.search import Found, Task
-from jaxdp.certificate.stop import ACCURACY
 from jaxdp.core.checks import Checks, Input, as_array, check_shape, is_traced, namespace, on_device
-from jaxdp.core.lanes import select
+from jaxdp.core.control import select
 from jaxdp.core.reductions import peak, pick, total
 from jaxdp.core.solution import Solution, Status, fail
+from jaxdp.fast.choice import SMALL_STATES
 from jaxdp.linear import Solved, System
-from jaxdp.models.base import MDP
-from jaxdp.models.chain import follow
 from jaxdp.models.discounted import refuse_discounts, without_discounts
 from jaxdp.models.paced import Paced
 from jaxdp.models.robust import refuse
-from jaxdp.solvers import arguments, implicit
-from jaxdp.solvers.automatic import SMALL_STATES
-from jaxdp.unstable import stages
+from jaxdp.solvers import arguments, harness, implicit
+from jaxdp.textbook.chain import follow
+from jaxdp.textbook.model import MDP
+from jaxdp.textbook.stop import ACCURACY
+from jaxdp.unstable import on_demand
 
-_SHARPEN, _IMPROVE, _REFINE = 1, 2, 4
+_IMPROVE, _SHARPEN, _REFINE = map(on_demand.Rarity, (1, 3, 2))
 """The rare stages."""
 
 
@@ -80,7 +80,7 @@ def average_reward(
     solution = (_differentiable if is_traced(problem) else _solve)(problem)
     if policy is not None:
         solution = dataclasses.replace(solution, policy=on_device(policy.T))
-    return arguments.report(solution, mdp, limited=max_iterations is not None)
+    return harness.report(solution, is_limited=max_iterations is not None)
 
 
 def stationary_distribution(mdp: MDP, policy: Input, *, start: Input = None) -> Array:
@@ -106,7 +106,7 @@ def stationary_distribution(mdp: MDP, policy: Input, *, start: Input = None) -> 
     shares = _shares(without_discounts(mdp).for_solvers(), policy, start, checks.valid)
     if not is_traced(shares) and np.isnan(shares).any():
         remedy = "" if mdp.dtype == np.float64 else " Use float64."
-        arguments.warn(
+        harness.warn(
             "The stationary distribution is NaN, as its linear solve failed: the chain takes too "
             f"long to move between some of its states.{remedy}"
         )
@@ -204,18 +204,18 @@ def _posed(problem: _Problem) -> tuple[Task, Array | None]:
     return task._replace(active=problem.valid & problem.mdp.valid), init
 
 
-def _program(todo: stages.Stages, problem: _Problem) -> Solution:
+def _program(todo: on_demand.Branches, problem: _Problem) -> Solution:
     task, init = _posed(problem)
     if task.mdp.num_states <= SMALL_STATES or task.max_iterations is not None:
         return _solution(problem, _by_improvements(todo, task, init))
     swept = relative.search(task, init)
     task = task._replace(active=task.active & ~swept.holds)
-    if not todo.include(_IMPROVE, task.active):
+    if not todo.includes(_IMPROVE, task.active):
         return _solution(problem, swept)
     return _solution(problem, select(task.active, _by_improvements(todo, task, init), swept))
 
 
-def _by_improvements(todo: stages.Stages, task: Task, init: Array | None) -> Found:
+def _by_improvements(todo: on_demand.Branches, task: Task, init: Array | None) -> Found:
     if task.mdp.is_linear:
         sweeps_first = init is None and task.mdp.num_states > SMALL_STATES
         found = search.search(task, search.first_policy(task, init, sweeps_first))
@@ -263,7 +263,7 @@ def _solve(problem: _Problem) -> Solution:
     vector, flag = real.update(shape=states), whole.update(dtype=bool)
     fields: Any = vector, whole.update(shape=states), whole, flag, real, real, whole, whole
     like = dataclasses.replace(Solution(*fields), gain=real, gains=vector)  # type: ignore[arg-type]
-    return stages.call(_program, (problem,), like, states[0] * dtype.itemsize)
+    return on_demand.call(_program, (problem,), like, states[0] * dtype.itemsize)
 
 
 _differentiable = jax.custom_jvp(_solve)
@@ -290,4 +290,4 @@ def _tangents(solution: Solution, problem: _Problem, moved: _Problem) -> list[Ar
 
     slopes = jax.jvp(evaluated, (problem,), (moved,))[1]
     anything = sum(x.sum() for x in jax.tree.leaves(moved) if x.dtype == problem.mdp.dtype)
-    return [x + implicit.nan_where(~converged, anything, x) for x in slopes]
+    return [x + harness._nan_where(~converged, anything, x) for x in slopes]

@@ -8,24 +8,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxdp.bellman.equation import Bellman
-from jaxdp.bellman.rules import Maximum, Rule
 from jaxdp.certificate import statewise, ties
-from jaxdp.certificate.bounds import Bounds, rounded_up
-from jaxdp.certificate.stop import NEGLIGIBLE, POLICY_LOSS, Tolerance
+from jaxdp.certificate.stall import NEGLIGIBLE
 from jaxdp.core.checks import Checks, Input, check_memory, is_traced, on_device
+from jaxdp.core.control import when
 from jaxdp.core.discount import Discount
-from jaxdp.core.lanes import when
 from jaxdp.core.reductions import UNROLL, is_single, near_best, norm, peak, top
 from jaxdp.core.solution import Solution, Status, fail
 from jaxdp.episodes import graph
-from jaxdp.models.chain import Chain, follow
 from jaxdp.models.rewarded import rewarded
 from jaxdp.models.robust import refuse
 from jaxdp.models.sparse import SparseMDP
-from jaxdp.solvers.arguments import check_rule, check_values, report
+from jaxdp.solvers.arguments import check_rule, check_values
+from jaxdp.solvers.harness import report
 from jaxdp.solvers.periods import Models, Periods
-from jaxdp.unstable import stages
+from jaxdp.textbook.bellman import Bellman
+from jaxdp.textbook.bounds import Bounds, round_up
+from jaxdp.textbook.chain import Chain, follow
+from jaxdp.textbook.rules import ActionRule, Maximum
+from jaxdp.textbook.stop import POLICY_LOSS, Tolerance
+from jaxdp.unstable import on_demand
 
 _COPIES = 2
 """The values are stacked by the loop, and then joined to the final value."""
@@ -98,7 +100,7 @@ def run(
     inputs = problem, values, solution.policy, is_unproven, _Verdict.of(solution)
     inputs = lax.stop_gradient(inputs) if is_traced(inputs) else inputs
     like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs[-1])
-    verdict = stages.call(_judge, inputs, like, periods.num_states * dtype.itemsize)
+    verdict = on_demand.call(_judge, inputs, like, periods.num_states * dtype.itemsize)
     shown = solution.policy if policy is None else on_device(_as_given(periods))
     return report(dataclasses.replace(solution, policy=shown, **verdict._asdict()))
 
@@ -111,7 +113,7 @@ def _as_given(periods: Periods) -> Any:
 class _Problem(NamedTuple):
     periods: Periods
     discount: Discount
-    rule: Rule
+    rule: ActionRule
     valid: Array
 
     def bellman(self, t: Array) -> Bellman:
@@ -225,7 +227,7 @@ def _plan(
     relative, absolute = (x.max(initial=0).astype(scale.dtype) for x in noise)
     # `Bounds.noise` counts no reward as more than twice the size of the values.
     bounds = Bounds(steps, jnp.bool_(True), 2 * scale, 0 * scale, relative, absolute)
-    bound = rounded_up(bounds.noise(scale) * steps)
+    bound = round_up(bounds.noise(scale) * steps)
     tolerance = Tolerance(None, _least_reward(scale, steps))
     holds = POLICY_LOSS * bound <= tolerance.allowed(0 * scale, scale)
     solution = Solution(
@@ -242,14 +244,14 @@ def _plan(
 
 
 def _judge(
-    todo: stages.Stages,
+    todo: on_demand.Branches,
     problem: _Problem,
     values: _Value,
     policies: Array,
     is_unproven: Array,
     verdict: _Verdict,
 ) -> _Verdict:
-    stage = stages.NONE if is_single(values.finite) else stages.ALL
+    stage = on_demand.Rarity(int(not is_single(values.finite)))
     return todo.when(stage, is_unproven, lambda: _certify(problem, values, policies), verdict)
 
 
@@ -279,7 +281,7 @@ def _certify(problem: _Problem, values: _Value, policies: Array) -> _Verdict:
         gaps = _gaps(bellman, value.finite, next_value.finite)
         if value.is_lost is not None:
             gaps = jnp.where(next_value.barred(bellman)[None], -jnp.inf, gaps)
-        errors = statewise.backed_up(
+        errors = statewise.back_up_errors(
             bellman, value.finite, policy.T, gaps, next_value.finite, later
         )
         errors = statewise.Errors(*(value.filled(x, 0) for x in errors))

@@ -14,26 +14,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxdp.algorithms.base import Start
-from jaxdp.algorithms.loop import Run, iterate
-from jaxdp.algorithms.policy_iteration import PolicyIteration
-from jaxdp.bellman.equation import Bellman
-from jaxdp.bellman.rules import Maximum
-from jaxdp.builders.arguments import by_row, choices
+from jaxdp.builders.arguments import by_row, check_model, choices
 from jaxdp.certificate import statewise
-from jaxdp.certificate.bounds import Bounds, rounded_up
-from jaxdp.certificate.stop import NEGLIGIBLE, Never, Tolerance
+from jaxdp.certificate.stall import NEGLIGIBLE
 from jaxdp.core.checks import Input, as_array, check_shape, is_traced, namespace
+from jaxdp.core.control import repeat, select
 from jaxdp.core.discount import Discount
-from jaxdp.core.lanes import repeat, select
 from jaxdp.core.reductions import norm, one_hot, peak, pick, roundoff
 from jaxdp.core.solution import Status, unused
+from jaxdp.fast.equation import FastBellman
 from jaxdp.linear import System
-from jaxdp.models.base import MDP
 from jaxdp.models.rewarded import rewarded
 from jaxdp.models.robust import refuse
 from jaxdp.solvers import implicit
-from jaxdp.solvers.arguments import check_model, check_start, warn
+from jaxdp.solvers.arguments import check_start
+from jaxdp.solvers.harness import warn
+from jaxdp.textbook.algorithms import Iterate, PolicyIteration
+from jaxdp.textbook.bellman import Bellman
+from jaxdp.textbook.bounds import Bounds, round_up
+from jaxdp.textbook.loop import iterate
+from jaxdp.textbook.model import MDP
+from jaxdp.textbook.rules import Maximum
+from jaxdp.textbook.stop import Tolerance
 
 _TOTAL_ROUNDINGS = 64
 """Totals that are this many roundings apart are taken to be equal."""
@@ -145,7 +147,9 @@ class _Problem(NamedTuple):
         cancelled = lax.stop_gradient(norm(abs(terms).min(0)))
         error = abs(weights[0]) * self.mdp.reward_error + 2 * roundoff(terms) * cancelled
         rewards = jnp.where(self.mdp.available, terms.sum(0), -jnp.inf)
-        return Bellman(rewarded(self.mdp, rewards, error, active), self.discount, Maximum(), active)
+        return FastBellman(
+            rewarded(self.mdp, rewards, error, active), self.discount, Maximum(), active
+        )
 
     def solve(self, system: System, b: Array, active: Array, *, transpose: bool = False) -> Array:
         """A differentiable linear solve. No episode is longer than the discount's horizon."""
@@ -186,11 +190,10 @@ def _search(problem: _Problem, active: Array) -> _Search:
     def advance(n: Array, old: _Search) -> _Search:
         price = jnp.where(n == 1, 1, _price(old.cheap.totals, old.dear.totals))
         weights = jnp.stack([(n != 1).astype(price.dtype), -price])
-        bellman, stop = problem.weighted(weights, old.goes_on), Never()
-        begin = Start(None, jnp.where(n < 2, bellman.greedy(bellman.q(None)), old.policy))
-        run, policy = iterate(
-            PolicyIteration(), bellman, stop, begin, Run.first(bellman, old.value, stop)
-        )
+        bellman = problem.weighted(weights, old.goes_on)
+        first = jnp.where(n < 2, bellman.greedy(bellman.q(None)), old.policy)
+        run = iterate(PolicyIteration(), bellman, Iterate(old.value, first))
+        policy = run.policy
         new = problem.point(policy, old.goes_on)
         noise = _TOTAL_ROUNDINGS * roundoff(price) * (abs(weights) * new.sizes).sum()
         is_above = (n < 2) | ((weights * (new.totals - old.dear.totals)).sum() > noise)
@@ -240,7 +243,7 @@ def _errors(
     """`[S]`, how far a value is from its equation's answer, and whether that is near enough."""
     change = abs(bellman.best(bellman.advantages(value)))
     change += bellman.best(jnp.where(bellman.mdp.available, bellman.rounding(value), 0))
-    bound = jnp.full_like(value, rounded_up(peak(change) / bellman.discount.complement))
+    bound = jnp.full_like(value, round_up(peak(change) / bellman.discount.complement))
     tolerance = Tolerance(tol, Bounds.of(bellman).reward_size)
     errors = statewise.Errors(bound, bound, jnp.zeros_like(value))
     errors, holds = statewise.tighten(bellman, value, policy, errors, tolerance)
@@ -285,7 +288,7 @@ def _verdict(
     is_infeasible = was_cheapest & (-best - best_error > budget)
     status = jnp.where(holds & ~was_cheapest, Status.CONVERGED, Status.PRECISION_LIMIT)
     status = jnp.where(is_infeasible, Status.INFEASIBLE, status)
-    bound = jnp.where(was_cheapest, jnp.inf, rounded_up(jnp.maximum(bound, peak(errors[0]))))
+    bound = jnp.where(was_cheapest, jnp.inf, round_up(jnp.maximum(bound, peak(errors[0]))))
     return jnp.where(active, status, Status.INVALID_INPUT).astype(jnp.int32), bound
 
 

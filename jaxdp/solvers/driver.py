@@ -1,38 +1,25 @@
-"""What every fixed-point solver does around its algorithm: check the call, and run its stages."""
+"""The discounted and the total reward: check the call, then prepare, iterate and certify."""
 
 import dataclasses
-import functools
-from typing import Any, TypedDict, Unpack
+from collections.abc import Callable, Mapping
+from typing import Any, TypedDict
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdp.algorithms.base import Algorithm, Machine, Start
-from jaxdp.certificate.statewise import SHORT_HORIZON, Errors
 from jaxdp.core.checks import Checks, Input, check_count, check_memory, is_traced
 from jaxdp.core.discount import Discount
 from jaxdp.core.solution import History, Solution
-from jaxdp.episodes.analysis import is_near_one
-from jaxdp.models.base import MDP
-from jaxdp.solvers import arguments, finishing, implicit, running, undiscounted
-from jaxdp.solvers.problem import (
-    ENCLOSE,
-    FORECAST,
-    RACE,
-    SETTLE,
-    SHARPEN,
-    SUCCEED,
-    TIGHTEN,
-    Problem,
-    Progress,
-)
-from jaxdp.unstable import stages
-from jaxdp.unstable.stages import Stages
-
-_EPISODES = stages.ALL
-"""Gamma 1 needs most of the other stages too, so they are all compiled with it."""
+from jaxdp.fast import choice
+from jaxdp.models import capabilities
+from jaxdp.solvers import arguments, certifying, harness, implicit, iterating, undiscounted
+from jaxdp.solvers.harness import Point
+from jaxdp.solvers.problem import Problem
+from jaxdp.textbook.algorithms import Algorithm, Iterate
+from jaxdp.textbook.model import MDP
+from jaxdp.textbook.rules import Maximum, Mean
+from jaxdp.unstable.on_demand import Branches
 
 
 class Options(TypedDict, total=False):
@@ -58,132 +45,114 @@ class Options(TypedDict, total=False):
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
-    """What is known of a call while tracing, which rules some stages out."""
+class DiscountedReward(harness.Criterion):
+    """The criterion, with what is known of a call while tracing. That rules some branches out."""
 
     may_be_near_one: bool
     may_be_long: bool
+    """Whether the horizon may be beyond `choice.SHORT_HORIZON`."""
     may_gain: bool
-    rows: int
-    like: Any
-    """The flattened shapes of the solution."""
+    """Whether gamma may be near 1 while a reward is positive."""
+    history_rows: int
 
-    def __call__(self, todo: Stages, algorithm: Any, problem: Problem, start: Start) -> Solution:
-        """The stages of one call, in order."""
-        lanes = todo.varies and todo.varies[1].mdp
-        own_lanes = any(jax.tree.leaves(todo.varies and todo.varies[0]))
-        machine = Machine(todo.platform == "cpu", lanes, own_lanes)
-        algorithm = running.suited(algorithm, problem, machine)
-        near_one = self.may_be_near_one and (problem.near_one is None or problem.near_one)
-        if transforms := todo.include(_EPISODES, near_one):
-            problem, start = self._transformed(todo, algorithm, problem, start)
-        progress = running.run(algorithm, problem, start, self.rows, todo.platform)
-
-        def then(stage: int, function: Any, *before: Any, **static: Any) -> Progress:
-            compute = functools.partial(function, *before, problem, progress, **static)
-            # Float32 nearly always ends at its rounding floor, so there that stage is not rare.
-            rare = stages.NONE if (stage, problem.mdp.dtype) == (SHARPEN, np.float32) else stage
-            return todo.when(rare, progress.needs(stage), compute, progress)
-
-        if algorithm.successor(0.0) is not None:
-            progress = then(SUCCEED, running.succeed, algorithm, platform=todo.platform)
-        progress = then(SHARPEN, finishing.sharpen)
-        chooses = problem.policy is None and progress.solution.policy.ndim == 1
-        if chooses and todo.wanted.policy and not algorithm.is_exact:
-            progress = then(SETTLE, finishing.settle)
-        if transforms:
-            choose = functools.partial(undiscounted.choose, problem, progress)
-            is_read = todo.wanted.policy or progress.needs(ENCLOSE | TIGHTEN)
-            progress = todo.when(_EPISODES, near_one & is_read, choose, progress)
-            progress = then(RACE, undiscounted.race)
-        solution = self._certified(todo, problem, progress)
-        return undiscounted.restore(problem, solution) if transforms else solution
-
-    def _certified(self, todo: Stages, problem: Problem, progress: Progress) -> Solution:
-        """The solution, with each state's own bound if one for all of them did not do."""
-        if not todo.include(TIGHTEN, progress.needs(ENCLOSE | TIGHTEN)):
-            return progress.solution
-        value = progress.solution.value
-        fill: Any = jnp.full if is_traced(value) else np.full
-        zero, unknown = (fill(value.shape, x, value.dtype) for x in (0, np.inf))
-        errors = Errors(unknown, unknown, zero)
-        if self.may_be_long:
-            forecast = functools.partial(finishing.forecast, problem, progress)
-            guess = todo.when(FORECAST | ENCLOSE, progress.needs(FORECAST), forecast, zero)
-            enclose = functools.partial(finishing.enclose, problem, progress, guess)
-            progress, errors = todo.when(
-                ENCLOSE, progress.needs(ENCLOSE), enclose, (progress, errors)
-            )
-        tighten = functools.partial(finishing.tighten, problem, progress, errors)
-        return todo.when(TIGHTEN, progress.needs(TIGHTEN), tighten, progress.solution)
-
-    def _transformed(
-        self, todo: Stages, algorithm: Algorithm, problem: Problem, given: Start
-    ) -> tuple[Problem, Start]:
-        when = functools.partial(todo.when, _EPISODES)
-        plain, may_gain = undiscounted.survey(problem)
-        may_gain = self.may_gain and may_gain
-        cycles = when(may_gain, lambda: undiscounted.classify(problem, plain, may_gain), plain)
-        finite = undiscounted.analyse(problem, cycles)
-        episodes = when(may_gain, lambda: undiscounted.stop_gains(problem, cycles, finite), finite)
-        problem = problem._replace(episodes=episodes)
-        is_plain = given.value is None and not (
-            algorithm.needs_policy or algorithm.needs_rising_start
+    def __call__(self, branches: Branches, problem: Problem) -> Solution:
+        method = choice.choose(
+            problem.mdp,
+            problem.rule,
+            problem.algorithm,
+            has_tol=problem.tol is not None,
+            lanes=branches.varies and branches.varies[0].mdp,
         )
-        if is_plain and not self.may_gain:  # With no gains, sweeps from 0 fall to V*.
-            return problem, given
-        unsound = undiscounted.is_unsound(algorithm, problem, given)
-        if not todo.include(_EPISODES, algorithm.needs_policy or unsound):
-            return problem, given
-        return problem, undiscounted.sound_start(algorithm, problem, given, unsound)
+        if self.may_be_near_one:
+            problem = undiscounted.prepare(branches, method.algorithm, problem, self.may_gain)
+        progress = iterating.iterate(branches, method, problem, self.history_rows)
+        return certifying.certify(branches, method, problem, progress, self.may_be_long)
+
+    def shapes(self, problem: Problem) -> Solution:
+        mdp, rows = problem.mdp, self.history_rows
+        policy = (mdp.num_states, mdp.num_actions)[: problem.rule.policy_ndim]
+        like = harness.solution_shapes(policy[:1], policy, mdp.dtype)
+        if not rows:
+            return like
+        row: Any = History(like.residual, like.value, like.policy)
+        history = jax.tree.map(lambda x: x.update(shape=(rows, *x.shape)), row)
+        return dataclasses.replace(like, history=history)
+
+    def differentiate(
+        self, result: Solution, problem_at: Callable[[Point], Any], point: Point, direction: Point
+    ) -> dict[str, Array]:
+        return implicit.differentiate(result, problem_at, point, direction, self.may_be_near_one)
 
 
 def run(
-    algorithm: Algorithm,
+    algorithm: Algorithm | choice.Method | None,
     mdp: MDP,
     gamma: Input,
     checks: Checks,
+    options: Mapping[str, Any],
     *,
     policy: Array | None = None,
     init_policy: Array | None = None,
-    most_steps: Input = None,
-    **options: Unpack[Options],
 ) -> Solution:
-    """Check the shared arguments, run the algorithm, and report a failure."""
+    """Check the shared arguments, solve, and report a failure.
+
+    Args:
+        algorithm: None to have one chosen.
+        mdp: the model.
+        gamma: the caller's discount.
+        checks: those that the caller's other arguments have been through.
+        options: the caller's `Options`.
+        policy: a checked policy to evaluate, in place of optimising.
+        init_policy: a checked policy to start from.
+    """
     if unknown := options.keys() - Options.__annotations__.keys():
         known = ", ".join(Options.__annotations__)
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}; the options are {known}")
-    dtype, has_temperature = mdp.dtype, options.get("temperature") is not None
-    discount = Discount.of(checks, gamma, dtype)
-    highest = _highest(checks, discount, options.get("max_gamma"))
-    rule = arguments.check_rule(checks, options.get("temperature"), dtype)
-    if has_temperature:
-        text = "a temperature needs gamma below 1, except in backward_induction"
-        checks.require(discount.complement > 0, lambda: text)
-    if not mdp.is_linear:
-        refusal = "robust and interval models need gamma below 1, except in backward_induction"
+    discount = Discount.of(checks, gamma, mdp.dtype)
+    highest = _highest_gamma(checks, discount, options.get("max_gamma"))
+    rule = arguments.check_rule(checks, options.get("temperature"), mdp.dtype)
+    # Episodes are analysed on the graph of the transitions, and for the maximum alone.
+    takes_one = isinstance(rule, Maximum) and isinstance(mdp.next_state_rule, Mean)
+    if not takes_one:
+        what = (
+            "robust and interval models need"
+            if isinstance(rule, Maximum)
+            else "a temperature needs"
+        )
+        refusal = f"{what} gamma below 1, except in backward_induction"
         checks.require(discount.complement > 0, lambda: refusal)
-    limits = arguments.check_stop(checks, options.get("tol"), options.get("max_iterations"), dtype)
-    start = Start(arguments.check_init(checks, options.get("init"), mdp), init_policy)
-    rows = check_count("history", options.get("history") or 0, least=0)
-    policy_shape = (mdp.num_states, mdp.num_actions) if has_temperature else (mdp.num_states,)
-    row_size = mdp.num_states + int(np.prod(policy_shape))
-    if rows:
-        check_memory(f"a history of {rows:,} iterations", 2 * rows * row_size * dtype.itemsize)
+    tol, limit = arguments.check_stop(
+        checks, options.get("tol"), options.get("max_iterations"), mdp.dtype
+    )
+    start = Iterate(arguments.check_init(checks, options.get("init"), mdp), init_policy)
+    rows = _check_history(options.get("history"), mdp, rule.policy_ndim)
 
-    contracts = has_temperature or not mdp.is_linear or most_steps is not None
-    episodic = not contracts and bool(is_near_one(highest))
-    near_one = is_near_one(discount) if episodic and is_traced(discount) else None
-    long = episodic or bool(highest.complement * SHORT_HORIZON < 1)
-    plan = Plan(episodic, long, episodic and mdp.may_gain(), rows, _like(policy_shape, dtype, rows))
-    facts = checks.valid, near_one, most_steps
-    problem = Problem(mdp.for_solvers(), policy, discount, rule, *limits, *facts)
-    solver = _differentiable if is_traced(problem, start) else _solve
-    solution = solver(plan, algorithm, problem, start)
-    return arguments.report(solution, mdp, limited=problem.max_iterations is not None)
+    studied, most_steps = choice.study(mdp, discount, rule) if algorithm is None else (mdp, None)
+    episodic = takes_one and most_steps is None and bool(highest.is_near_one)
+    criterion = DiscountedReward(
+        may_be_near_one=episodic,
+        may_be_long=episodic or bool(highest.complement * choice.SHORT_HORIZON < 1),
+        may_gain=episodic and capabilities.may_gain(mdp),
+        history_rows=rows,
+    )
+    problem = Problem(
+        mdp=capabilities.for_solvers(studied),
+        policy=policy,
+        discount=discount,
+        rule=rule,
+        algorithm=algorithm,
+        start=start,
+        tol=tol,
+        max_iterations=limit,
+        valid=checks.valid,
+        near_one=discount.is_near_one if episodic and is_traced(discount) else None,
+        most_steps=None if most_steps is None else np.asarray(most_steps, mdp.dtype),
+    )
+    solution = harness.run(criterion, problem)
+    return harness.report(solution, is_limited=limit is not None, if_invalid=lambda: _no_end(mdp))
 
 
-def _highest(checks: Checks, discount: Discount, max_gamma: float | None) -> Discount:
+def _highest_gamma(checks: Checks, discount: Discount, max_gamma: float | None) -> Discount:
     """The highest that gamma can be, as far as is known while tracing."""
     gamma = discount.gamma
     highest = Discount.none(gamma.dtype)
@@ -196,29 +165,18 @@ def _highest(checks: Checks, discount: Discount, max_gamma: float | None) -> Dis
     return highest if is_traced(gamma) else discount
 
 
-@functools.lru_cache(maxsize=64)
-def _like(policy_shape: tuple[int, ...], dtype: np.dtype, rows: int) -> Any:
-    real, whole = jax.ShapeDtypeStruct((), dtype), jax.ShapeDtypeStruct((), np.int32)
-    value = real.update(shape=policy_shape[:1])
-    policy = (whole if len(policy_shape) == 1 else real).update(shape=policy_shape)
-    history = History(*(x.update(shape=(rows, *x.shape)) for x in (real, value, policy)))
-    flag = whole.update(dtype=bool)
-    fields: Any = value, policy, whole, flag, real, real, whole, whole, history if rows else None
-    leaves, structure = jax.tree.flatten(Solution(*fields))
-    return structure, tuple(leaves)
+def _check_history(history: int | None, mdp: MDP, policy_ndim: int) -> int:
+    if rows := check_count("history", history or 0, least=0):
+        row = mdp.num_states * (1 + (mdp.num_actions if policy_ndim == 2 else 1))
+        check_memory(f"a history of {rows:,} iterations", 2 * rows * row * mdp.dtype.itemsize)
+    return rows
 
 
-def _solve(plan: Plan, algorithm: Algorithm, problem: Problem, start: Start) -> Solution:
-    vector_bytes = problem.mdp.num_states * problem.mdp.dtype.itemsize
-    like = jax.tree.unflatten(*plan.like)
-    return stages.call(plan, (algorithm, problem, start), like, vector_bytes)
-
-
-_differentiable = jax.custom_jvp(_solve, nondiff_argnums=(0,))
-
-
-@functools.partial(_differentiable.defjvp, symbolic_zeros=True)
-def _derivative(plan: Plan, primals: Any, tangents: Any) -> tuple[Solution, Solution]:
-    solution = _differentiable(plan, *primals)
-    moved = implicit.tangents(solution, primals[1], tangents[1], tangents[2], plan.may_be_near_one)
-    return solution, moved
+def _no_end(mdp: MDP) -> None:
+    """Concrete input has passed all other checks, so this is why a valid model was refused."""
+    if mdp.valid:
+        raise ValueError(
+            "gamma is 1, but the model has no end: no terminal state, no transition marked done, "
+            "and no states that can keep reward 0 forever. Use gamma below 1, backward_induction "
+            "or average_reward"
+        )

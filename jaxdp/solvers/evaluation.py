@@ -4,22 +4,20 @@ import dataclasses
 from typing import Literal, Unpack
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jaxdp.algorithms.base import Algorithm
-from jaxdp.algorithms.policy_iteration import PolicyIteration
-from jaxdp.algorithms.value_iteration import GaussSeidel, Jacobi
-from jaxdp.core.checks import Checks, Input, on_device
-from jaxdp.core.discount import Discount
+from jaxdp.builders.arguments import check_model
+from jaxdp.core.checks import Input, on_device
 from jaxdp.core.solution import Solution, unused
-from jaxdp.solvers import backward_induction, driver, many_rewards
-from jaxdp.solvers.arguments import check_model, check_policy
+from jaxdp.fast.in_place import GaussSeidel
+from jaxdp.solvers import backward_induction, driver
+from jaxdp.solvers.arguments import check_policy
 from jaxdp.solvers.periods import Models
+from jaxdp.textbook.algorithms import Algorithm, PolicyIteration, ValueIteration
 
 _METHODS: dict[str, type[Algorithm]] = {
     "linear": PolicyIteration,
-    "jacobi": Jacobi,
+    "jacobi": ValueIteration,
     "gauss_seidel": GaussSeidel,
 }
 
@@ -79,18 +77,12 @@ def evaluate_policy(
     checks = check_model(mdp)
     assert not callable(mdp)
     algorithm = _METHODS[method]()
-    given = taken = check_policy(checks, "policy", policy, mdp)
-    is_plain = method == "linear" and options.keys() <= {"tol", "max_gamma"}
-    if is_plain and many_rewards.may_share(mdp):
-        mdp = many_rewards.opened(mdp)
-        taken = check_policy(Checks(), "policy", policy, mdp, np.zeros(mdp.num_states, np.int32))
-        discount = Discount.of(checks, gamma, mdp.dtype)
-        algorithm = many_rewards.algorithm(mdp, taken, discount.gamma)
-    solution = driver.run(algorithm, mdp, gamma, checks, policy=taken, **options)
-    return _showing(solution, on_device(given.T))
+    policy = check_policy(checks, "policy", policy, mdp)
+    solution = driver.run(algorithm, mdp, gamma, checks, options, policy=policy)
+    return _with_policy(solution, on_device(policy.T))
 
 
-def _showing(solution: Solution, policy: Array) -> Solution:
+def _with_policy(solution: Solution, policy: Array) -> Solution:
     """A chain's solution, with the evaluated policy in place of the chain's only action."""
     history = solution.history
     if history is not None:

@@ -1,99 +1,56 @@
-"""The one gradient rule.
+"""`textbook.gradient` for a whole solution, and the differentiable linear solve that it needs."""
 
-At the fixed point `v = r + gamma P v` under the returned policy, so a change in the inputs moves v
-by
-
-    dv = (I - gamma P)^-1 d(r + gamma P v).
-
-That is one more linear solve, however many iterations found v. It is written in terms of the
-solver's own result, which makes higher derivatives right as well. It does not hold for an iterate
-that has not converged, so the derivative of that is NaN.
-"""
-
-import dataclasses
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
 
 from jaxdp import linear
-from jaxdp.bellman.equation import Bellman
-from jaxdp.core.lanes import when
+from jaxdp.core.control import when
 from jaxdp.core.solution import Solution
 from jaxdp.episodes import graph
-from jaxdp.linear import System
+from jaxdp.solvers.harness import Point
 from jaxdp.solvers.problem import Problem
+from jaxdp.textbook.bellman import Bellman
+from jaxdp.textbook.chain import System
+from jaxdp.textbook.gradient import differentiate_value
+from jaxdp.unstable import on_demand
+from jaxdp.unstable.on_demand import Branches
 
 
-def tangents(solution: Solution, problem: Problem, moved: Any, others: Any, ends: bool) -> Solution:
-    """How a solution moves with its problem. With `ends`, gamma may be 1."""
-
-    def moving(tree: Any) -> dict[int, Array]:
-        leaves = enumerate(jax.tree.leaves(tree))
-        real = ((i, t) for i, t in leaves if not isinstance(t, SymbolicZero))
-        return {i: t for i, t in real if t.dtype != jax.dtypes.float0}
-
-    found = _tangents(solution, problem, moving(moved), moving(others), ends)
-    still = jax.tree.map(lambda x: SymbolicZero(jax.typeof(x).to_tangent_aval()), solution)
-    history = found.pop("history", None)
-    history = history and dataclasses.replace(still.history, **history)
-    return dataclasses.replace(still, **found, history=history)
-
-
-@functools.partial(jax.jit, static_argnames="ends")
-def _tangents(
-    solution: Solution, problem: Problem, moved: dict[int, Array], others: Any, ends: bool
-) -> dict[str, Any]:
-    leaves, structure = jax.tree.flatten(problem)
-    point = {i: leaves[i] for i in moved}
-
-    def equation(changed: dict[int, Array]) -> Bellman:
-        now = jax.tree.unflatten(structure, [changed.get(i, x) for i, x in enumerate(leaves)])
-        return Bellman(now.subject, now.discount, now.rule, solution.converged)
-
-    # A soft policy is optimal, and so is nature's ranking of the outcomes, so their own movements
-    # have no first-order effect on the value.
+def differentiate(
+    solution: Solution,
+    problem_at: Callable[[Point], Problem],
+    point: Point,
+    direction: Point,
+    may_be_one: bool,
+) -> dict[str, Array]:
+    """How fast the value changes, and a soft policy with it. See `harness.Criterion`."""
     value, policy = jnp.where(jnp.isfinite(solution.value), solution.value, 0), solution.policy.T
-    system = equation(point).at(value).system(policy)
-    fixed = problem.mdp.terminal | jnp.isinf(solution.value)
-    if ends:
-        fixed |= resting(system, solution.converged)
 
-    def residual(changed: dict[int, Array]) -> Array:
-        return jnp.where(fixed, 0, equation(changed).at(value).system(policy).residual(value))
+    def equation(point: Point) -> Bellman:
+        problem = problem_at(point)
+        return Bellman(problem.subject, problem.discount, problem.rule, solution.converged)
 
-    push = jax.jvp(residual, (point,), (moved,))[1]
-    slope = solve_linear(system.stopped(fixed), push, solution.converged)
-    anything = sum(t.sum().astype(value.dtype) for t in jax.tree.leaves((moved, others)))
-    slope = jnp.where(fixed, 0, slope + nan_where(~solution.converged, anything, value))
-    found: dict[str, Any] = {"value": slope}
+    def solve(system: System) -> Array:
+        # These states keep their value of 0, or of infinity, whatever the inputs do.
+        fixed = system.chain.terminal | jnp.isinf(solution.value)
+        if may_be_one:
+            fixed |= resting(system, solution.converged)
+        push = jnp.where(fixed, 0, system.rewards)
+        return jnp.where(fixed, 0, solve_linear(system.stopped(fixed), push, solution.converged))
 
-    def greedy(changed: dict[int, Array], value: Array) -> Array:
-        bellman = equation(changed)
+    slope = differentiate_value(equation, point, direction, value, policy, solve)
+    if policy.ndim == 1:
+        return {"value": slope}
+
+    def soft_policy(point: Point, value: Array) -> Array:
+        bellman = equation(point)
         return bellman.greedy(bellman.q(value)).T
 
-    if policy.ndim == 2:
-        found["policy"] = jax.jvp(greedy, (point, value), (moved, slope))[1]
-    if solution.history is not None:
-        rows = {k: x for k, x in vars(solution.history).items() if x.dtype == value.dtype}
-        found["history"] = {k: nan_where(jnp.bool_(True), anything, x) for k, x in rows.items()}
-    return found
-
-
-def nan_where(flag: Array, tangent: Array | int, like: Array) -> Array:
-    """A tangent that is NaN where `flag` holds, and 0 elsewhere. Unused, it spoils no gradient."""
-
-    def forward(_: Any, x: Array) -> Array:
-        return jnp.where(flag, jnp.nan, jnp.zeros_like(x))
-
-    def backward(_: Any, x: Array) -> Array:
-        return jnp.where(flag & (x != 0), jnp.nan, jnp.zeros_like(x))
-
-    spread = jnp.broadcast_to(tangent, like.shape).astype(like.dtype)
-    return lax.custom_linear_solve(lambda x: x, spread, forward, backward)
+    return {"value": slope, "policy": jax.jvp(soft_policy, (point, value), (direction, slope))[1]}
 
 
 def resting(system: System, active: Array) -> Array:
@@ -109,16 +66,36 @@ def solve_linear(
 
     To judge a solve takes the length of the longest episodes, which is found unless it is given.
     """
-    frozen = lax.stop_gradient(system)
-    steps = linear.longest_episode(frozen, active) if steps is None else lax.stop_gradient(steps)
+    frozen, steps = lax.stop_gradient((system, steps))
+    vector = jax.ShapeDtypeStruct(b.shape, b.dtype)
 
-    def solver(transposed: bool) -> Any:
-        def solve(_: Any, b: Array) -> Array:
-            asked = frozen._replace(rewards=b)
-            solved = linear.solve(asked, active=active, steps=steps, transpose=transposed)
-            return jnp.where((b == 0).all(), 0, jnp.where(solved.ok & active, solved.x, jnp.nan))
+    def run(program: Callable[..., Array], like: Any, *arguments: Any) -> Array:
+        # As a program of its own, a solve runs in tiles under `vmap`, as the solvers do.
+        return on_demand.call(program, arguments, like, vector.size * vector.dtype.itemsize)
 
-        return solve
+    if steps is None:
+        steps = run(_longest_episode, vector.update(shape=()), frozen, active)
 
-    apply = linear.transposed(system.apply, b) if transpose else system.apply
-    return lax.custom_linear_solve(apply, b, solver(transpose), solver(not transpose))
+    def solver(program: Callable[..., Array]) -> Callable[[Any, Array], Array]:
+        return lambda _, b: run(program, vector, frozen._replace(rewards=b), active, steps)
+
+    apply, solvers = system.apply, (solver(_solve_forward), solver(_solve_transposed))
+    if transpose:
+        apply, solvers = linear.transposed(apply, b), solvers[::-1]
+    return lax.custom_linear_solve(apply, b, *solvers)
+
+
+def _longest_episode(_: Branches, system: System, active: Array) -> Array:
+    return linear.longest_episode(system, active)
+
+
+def _solve_forward(
+    _: Branches, system: System, active: Array, steps: Array, transpose: bool = False
+) -> Array:
+    solved = linear.solve(system, active=active, steps=steps, transpose=transpose)
+    x = jnp.where(solved.ok & active, solved.x, jnp.nan)
+    return jnp.where((system.rewards == 0).all(), 0, x)
+
+
+def _solve_transposed(branches: Branches, system: System, active: Array, steps: Array) -> Array:
+    return _solve_forward(branches, system, active, steps, transpose=True)

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxdp.builders.arguments import check_model
 from jaxdp.core.checks import Checks, Input, as_array, check_count, check_shape, is_traced
-from jaxdp.models.base import MDP, STATIC, model
-from jaxdp.solvers.arguments import check_choices, check_model, check_policy
+from jaxdp.core.pytrees import STATIC, model
+from jaxdp.solvers.arguments import check_choices, check_policy
+from jaxdp.textbook.model import MDP
 from jaxdp.unstable.overruns import find_overrun
 from jaxdp.unstable.tracing import Traced, trace
 

@@ -1,32 +1,36 @@
-"""What the stages of one solver call hand to each other."""
+"""What the steps of one discounted or episodic call hand to each other."""
 
-import functools
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jaxdp.bellman.equation import Bellman
-from jaxdp.bellman.rules import Rule
-from jaxdp.certificate.bounds import Bounds
-from jaxdp.core.checks import is_traced
+from jaxdp.core.control import Packed, pack
 from jaxdp.core.discount import Discount
 from jaxdp.core.solution import Solution
 from jaxdp.episodes.analysis import Episodes
 from jaxdp.episodes.equation import EpisodicBellman
-from jaxdp.models.base import MDP
-from jaxdp.models.chain import follow
+from jaxdp.fast.choice import Method
+from jaxdp.fast.equation import FastBellman
+from jaxdp.textbook.algorithms import Algorithm, Iterate
+from jaxdp.textbook.bounds import Bounds
+from jaxdp.textbook.chain import follow
+from jaxdp.textbook.model import MDP
+from jaxdp.textbook.rules import ActionRule
 
 
 class Problem(NamedTuple):
-    """The arguments of a call."""
+    """The checked arguments of a call."""
 
     mdp: MDP
     policy: Array | None
     """The policy to evaluate, or None to optimise."""
     discount: Discount
-    rule: Rule
+    rule: ActionRule
+    algorithm: Algorithm | Method | None
+    """The one that the caller named, if any."""
+    start: Iterate
     tol: Array | None
     max_iterations: Array | None
     valid: Array
@@ -54,40 +58,57 @@ class Problem(NamedTuple):
             self.episodes is not None if self.near_one is None else self.near_one
         )
 
-    def bellman(self, active: Array | bool = True) -> Bellman:
+    def bellman(self, active: Array | bool = True) -> FastBellman:
         """The equation to solve."""
         active = jnp.asarray(active) & self.is_valid
         if self.episodes is None:
             active &= ~self.is_near_one
-            return Bellman(self.subject, self.discount, self.rule, active, self.most_steps)
+            return FastBellman(self.subject, self.discount, self.rule, active, self.most_steps)
         active &= self.episodes.has_end | (self.discount.complement > 0)
         mdp = self.episodes.transform(self.subject, self.near_one)
         return EpisodicBellman(mdp, self.discount, self.rule, active)
 
 
-SUCCEED, SHARPEN, SETTLE, RACE, FORECAST, ENCLOSE, TIGHTEN = (1 << bit for bit in range(7))
-"""The rare stages, in their order. See `driver.Plan`."""
-CUT_SHORT = 1 << 7
-"""No stage: the run ended before rounding made it."""
+class Needs(NamedTuple):
+    """What an answer still lacks. Most runs end with none of these."""
 
-
-def flags(bits: dict[int, Array | bool]) -> Array:
-    """The set of the stages whose conditions hold."""
-    chosen = (jnp.where(flag, np.int32(bit), np.int32(0)) for bit, flag in bits.items())
-    return functools.reduce(jnp.bitwise_or, chosen)
+    fallback: Any = False
+    """The algorithm gave up, and policy iteration is to go on."""
+    finer_bound: Any = False
+    """The bound is above the target, perhaps only by its allowance for rounding."""
+    exact_ties: Any = False
+    """Two actions are closer than the bound."""
+    quickest_policy: Any = False
+    """Sweeps did not find which of the best policies ends soonest."""
+    forecast: Any = False
+    """The enclosure needs a linear solve for its first guess."""
+    enclosure: Any = False
+    """The horizon is too long for backups to bound each state."""
+    own_bounds: Any = False
+    """One bound for all states is too large for some of them."""
+    more_iterations: Any = False
+    """The limit on iterations ended the run. Nothing is done about that."""
 
 
 class Progress(NamedTuple):
-    """The answer so far, and what later stages need to improve on it."""
+    """The answer so far, and what later steps need to improve on it."""
 
     solution: Solution
     iterate: Array
     """The last value, before any extrapolation. Later, the value that ties are judged by."""
     bounds: Bounds
     horizon: Array
-    pending: Array
-    """The stages that the answer needs. One number is one kernel, and one wait for the device."""
+    pending: Packed[Needs]
 
-    def needs(self, stage: int) -> Any:
-        """Whether any of these stages is pending."""
-        return (self.pending if is_traced(self.pending) else int(self.pending)) & stage != 0
+    @property
+    def needs(self) -> Needs:
+        """What the answer still lacks."""
+        return self.pending.unpack()
+
+    def needing(self, **flags: Array) -> "Progress":
+        """The same, with these needs set."""
+        return self._replace(pending=pack(self.needs._replace(**flags)))
+
+    def with_policy(self, policy: Array) -> "Progress":
+        """The same, with another policy in the solution."""
+        return self._replace(solution=dataclasses.replace(self.solution, policy=policy))

@@ -7,17 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxdp.certificate.stop import ACCURACY
+from jaxdp.builders.arguments import check_model
 from jaxdp.core.checks import Input, as_array, check_memory, check_shape, is_traced
+from jaxdp.core.control import any_lane
 from jaxdp.core.discount import Discount
-from jaxdp.core.lanes import any_lane
 from jaxdp.core.reductions import norm
 from jaxdp.linear import System, factored
-from jaxdp.models.base import MDP
-from jaxdp.models.chain import follow
 from jaxdp.models.robust import refuse
 from jaxdp.solvers import implicit
-from jaxdp.solvers.arguments import check_model, check_policy, warn
+from jaxdp.solvers.arguments import check_policy
+from jaxdp.solvers.harness import warn
+from jaxdp.textbook.chain import follow
+from jaxdp.textbook.model import MDP
+from jaxdp.textbook.stop import ACCURACY
 
 _MATRICES = 3
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdp.core.checks import Input, as_array, check_shape
+from jaxdp.core.tiles import Batch
 
 MAX_SETTINGS = 2**30
 """Settings are numbered in 32 bits, with room for the padding of the last block."""
@@ -71,10 +72,16 @@ def settings_shape(axes: Mapping[str, Any], *, product: bool) -> tuple[int, ...]
     return shape
 
 
+def batch_of(num_axes: int, shape: tuple[int, ...]) -> Batch:
+    """The settings as a batch. Axes that lie side by side share their one dimension."""
+    dimensions = range(len(shape))
+    varies = (tuple(i % len(shape) == each for each in dimensions) for i in range(num_axes))
+    return Batch(shape, tuple(varies))
+
+
 def settings_at(axes: Sequence[Any], shape: tuple[int, ...], numbers: Any) -> list[Any]:
     """Each axis's entries at the settings with these numbers, counted in C order."""
-    places = (np if isinstance(numbers, np.ndarray) else jnp).unravel_index(numbers, shape)
-    # Axes that lie side by side share their one dimension.
+    places = np.unravel_index(numbers, shape)
     return [axis[places[i % len(shape)]] for i, axis in enumerate(axes)]
 
 

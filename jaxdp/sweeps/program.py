@@ -17,20 +17,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdp.core.checks import is_traced
-from jaxdp.core.tiles import balanced, in_order, tiled_order
-from jaxdp.sweeps.axes import is_keys, settings_at
+from jaxdp.core.tiles import balanced, in_order, map_tiles, tiled_order
+from jaxdp.sweeps.axes import batch_of, is_keys
 from jaxdp.sweeps.chunks import chunking
-from jaxdp.sweeps.demand import run_with
-from jaxdp.unstable import stages, tracing
+from jaxdp.unstable import tracing
+from jaxdp.unstable.compiling import kept
 from jaxdp.unstable.internals import fresh_control_flow
+from jaxdp.unstable.on_demand import Rarity, run_jaxpr
 from jaxdp.unstable.tracing import Traced, trace
 
 KEPT_PROGRAMS = 32
-"""Compiled code holds memory maps, of which a process may have only so many."""
+"""The most recent sweeps, which can be repeated without compiling."""
 _JITTED: Any = type(jax.jit(abs))
 _LAST_TRACE: weakref.WeakKeyDictionary[Any, tuple[Any, Traced]] = weakref.WeakKeyDictionary()
 
@@ -55,49 +56,22 @@ def trace_setting(fn: Callable[..., Any], axes: dict[str, Any]) -> Traced:
     return traced
 
 
-def run_chunks(
-    traced: Traced,
-    axes: list[Array],
-    chunks: Array,
-    *,
-    shape: tuple[int, ...],
-    compiled: int,
-    held: int,
-) -> list[Array]:
-    """The results `[chunks, lanes, ...]` of the settings with the numbers `[chunks, lanes]`.
-
-    The last of them is the rare stages that were needed, and are not among those `compiled`.
-    See `Chunking` for `held`.
-    """
-
-    def one(*setting: Array) -> list[Array]:
-        results, missed = run_with(compiled, traced.program.jaxpr, (*traced.captured, *setting))
-        return [*results, missed]
-
-    def solve(numbers: Array) -> list[Array]:
-        # Places beyond the end are filled with copies of the last setting.
-        settings = settings_at(axes, shape, jnp.minimum(numbers, math.prod(shape) - 1))
-        return jax.vmap(functools.partial(one, *(x[0] for x in settings[:held])))(*settings[held:])
-
-    return lax.map(solve, chunks)
-
-
 class _OnDemand:
-    """A block's program, which is compiled again if a setting needs a stage that it lacks."""
+    """A block's program, which is compiled again if a setting needs a branch that it lacks."""
 
-    def __init__(self, compile_with: Callable[[int], Any]) -> None:
+    def __init__(self, compile_with: Callable[[Rarity], Any]) -> None:
         self._compile_with, self._lock = compile_with, threading.Lock()
-        self._current = stages.NONE, compile_with(stages.NONE)
+        self._current = Rarity.COMMON, compile_with(Rarity.COMMON)
 
     def __call__(self, *arguments: Any) -> list[Array]:
         while True:
-            compiled, program = current = self._current
+            held, program = current = self._current
             *results, missed = program(*arguments)
             if not (missed := int(missed)):
                 return results
             with self._lock:
                 if self._current is current:  # Or another thread has been here first.
-                    wider = stages.widened(compiled, missed)
+                    wider = held.after_missing(missed)
                     self._current = wider, self._compile_with(wider)
 
 
@@ -191,6 +165,11 @@ def _on_all(devices: tuple[Any, ...]) -> NamedSharding:
     return NamedSharding(Mesh(np.array(devices), ("settings",)), PartitionSpec())
 
 
+def _platform_of(devices: tuple[Any, ...]) -> str | None:
+    """What to write the program for, or None if that is the default."""
+    return None if devices[0].platform == jax.default_backend() else devices[0].platform
+
+
 @functools.lru_cache(maxsize=KEPT_PROGRAMS)
 def _compile(
     function: tracing.Program,
@@ -202,14 +181,15 @@ def _compile(
     _x64: bool,
 ) -> Program:
     """Size the chunks and blocks for these devices, and compile. The result holds no arrays."""
-    total = math.prod(shape)
+    total, platform, batch = math.prod(shape), _platform_of(devices), batch_of(len(axes), shape)
     # One CPU device runs a small loop on one core, so there the blocks go to threads.
     workers = _cores() if len(devices) == 1 and devices[0].platform == "cpu" else 1
     ways = workers * len(devices)
     if lanes is None:
-        lanes, held = chunking(function.jaxpr, shape, axes, devices[0].platform, ways)
+        with jax.default_device(platform):
+            lanes, fixed_axes = chunking(function.jaxpr, shape, axes, ways)
     else:
-        lanes, held = balanced(total, lanes), 0
+        lanes, fixed_axes = balanced(total, lanes), 0
     turns = -(-total // (lanes * len(devices)))
     # Enough blocks to share out and to report on, but each worth the cost of a call.
     blocks = min(turns, max(4 * workers, min(turns // 8, 256)))
@@ -218,26 +198,36 @@ def _compile(
 
     block_size = turns_a_block * len(devices) * lanes
     # Neighbouring chunks cost about the same, so devices take them in rotation.
-    order = np.arange(block_size, dtype=np.int32) if held else tiled_order(block_size, shape, lanes)
+    order = np.arange(block_size, dtype=np.int32)
+    order = order if fixed_axes else tiled_order(block_size, shape, lanes)
     order = order.reshape(turns_a_block, len(devices) * lanes)
 
-    def compile_with(compiled: int) -> Any:
-        run: Callable[..., Any] = functools.partial(
-            run_chunks, shape=shape, compiled=compiled, held=held
-        )
+    def compile_with(held: Rarity) -> Any:
+        def run_chunks(captured: tuple[Array, ...], axes: list[Array], chunks: Array) -> list[Any]:
+            def run_setting(*setting: Array) -> list[Array]:
+                results, missed = run_jaxpr(held, function.jaxpr, (*captured, *setting))
+                return [*results, missed]
+
+            return map_tiles(run_setting, axes, batch, chunks, fixed_axes)
+
+        run: Callable[..., Any] = run_chunks
         if len(devices) > 1:
             split = PartitionSpec(None, "settings")
             specs: Any = {"in_specs": (everywhere, everywhere, split), "out_specs": split}
             run = jax.shard_map(run, mesh=sharding.mesh, **specs, check_vma=False)
 
         def block(captured: tuple[Array, ...], axes: list[Array], number: Array) -> list[Array]:
-            *results, missed = run(Traced(function, captured), axes, number * block_size + order)
-            return [*(in_order(x, order) for x in results), stages.union(missed)]
+            *results, missed = run(captured, axes, number * block_size + order)
+            return [*(in_order(x, order) for x in results), missed.max()]
 
         jitted = jax.jit(block, in_shardings=sharding, out_shardings=sharding)
-        return jitted.lower(captured, list(axes), np.int32(0)).compile()
+        with jax.default_device(platform):
+            return jitted.lower(captured, list(axes), np.int32(0)).compile()
 
     compiled = _OnDemand(compile_with)
     is_one_card = len(devices) == 1 and devices[0].platform != "cpu"
     workers = min(workers, blocks)
     return Program(compiled, (), function.outputs, shape, block_size, workers, is_one_card)
+
+
+kept.emptiers.append(_compile.cache_clear)

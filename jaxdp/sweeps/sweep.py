@@ -5,15 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxdp.core.checks import Input, check_count, check_memory, is_traced
 from jaxdp.core.progress import progress_bar
-from jaxdp.core.tiles import balanced, in_order, tiled_order
-from jaxdp.sweeps.axes import check_axes, settings_at, settings_shape
+from jaxdp.core.tiles import map_lanes
+from jaxdp.sweeps.axes import batch_of, check_axes, settings_shape
 from jaxdp.sweeps.chunks import chunk_size_for
 from jaxdp.sweeps.program import Program, compile_sweep, trace_setting
+from jaxdp.unstable.compiling import compiled
 from jaxdp.unstable.tracing import Traced
 
 _COPIES = 2
@@ -55,15 +55,28 @@ def sweep(
      [-5.852 -6.428]]
     """
     checked = check_axes(axes)
-    values = list(checked.values())
     if chunk_size is not None:
         chunk_size = check_count("chunk_size", chunk_size)
     shape = settings_shape(checked, product=product)
-    program = prepare(fn, checked, shape, chunk_size, devices)
+    if is_traced(_probe()) or jax.sharding.get_abstract_mesh().empty:
+        return _run(fn, checked, shape, chunk_size, progress, devices)
+    with jax.set_mesh(None):  # A sweep lays its settings out over the devices by itself.
+        return _run(fn, checked, shape, chunk_size, progress, devices)
+
+
+def _run(
+    fn: Callable[..., Any],
+    axes: dict[str, Any],
+    shape: tuple[int, ...],
+    chunk_size: int | None,
+    progress: bool,
+    devices: Sequence[Any] | None,
+) -> Any:
+    program, values = prepare(fn, axes, shape, chunk_size, devices), list(axes.values())
     if isinstance(program, Traced):
         if progress and all(shape):
             raise ValueError("progress cannot be shown under jit, vmap or grad; leave it out there")
-        return _inline(program, values, shape, chunk_size)
+        return _run_inline(program, values, shape=shape, most=chunk_size)
     blocks = []
     with progress_bar("settings", math.prod(program.shape), show=progress) as bar:
         for block, results in program.run(values, range(program.num_blocks)):
@@ -94,18 +107,11 @@ def _probe() -> Any:
     return jax.device_put(np.int32(0))
 
 
-def _inline(traced: Traced, axes: list[Any], shape: tuple[int, ...], chunk_size: int | None) -> Any:
-    """The whole sweep as one `lax.map` in the caller's own program."""
-    total, outputs = math.prod(shape), traced.program.outputs
-    if not total:
-        return jax.tree.map(lambda x: jnp.zeros(shape + x.shape, x.dtype), outputs)
-    most = chunk_size or chunk_size_for(traced.program.jaxpr, len(axes), jax.default_backend())
-    lanes, axes = balanced(total, most), list(map(jnp.asarray, axes))
-    order = tiled_order(-(-total // lanes) * lanes, shape, lanes).reshape(-1, lanes)
-
-    def solve(numbers: jax.Array) -> Any:
-        return jax.tree.leaves(jax.vmap(traced)(*settings_at(axes, shape, numbers)))
-
-    results = jax.lax.map(solve, jnp.asarray(np.minimum(order, total - 1)))
-    leaves = [in_order(x, order)[:total].reshape(shape + x.shape[2:]) for x in results]
-    return jax.tree.unflatten(jax.tree.structure(outputs), leaves)
+@compiled
+def _run_inline(
+    traced: Traced, axes: list[Any], *, shape: tuple[int, ...], most: int | None
+) -> Any:
+    """The whole sweep as one loop in the caller's own program."""
+    most = most or chunk_size_for(traced.program.jaxpr, len(axes))
+    batch, outputs = batch_of(len(axes), shape), jax.tree.structure(traced.program.outputs)
+    return outputs.unflatten(map_lanes(lambda *x: jax.tree.leaves(traced(*x)), axes, batch, most))

@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax._src.sharding_impls import SPMDAxisContext
 from jax.interpreters import mlir
 
-from jaxdp.core.lanes import when
+from jaxdp.core.control import when
 from jaxdp.unstable.internals import Primitive
 
 T = TypeVar("T")
@@ -41,36 +42,57 @@ def call(function: Callable[..., T], like: T, *arguments: Any) -> T:
     """
     leaves, inputs = jax.tree.flatten(arguments)
     results, outputs = jax.tree.flatten(like)
-    shapes = tuple(jax.core.ShapedArray(x.shape, x.dtype) for x in results)
+    shapes = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results)
     flat = _call.bind(*leaves, function=function, inputs=inputs, shapes=shapes)
-    return jax.tree.unflatten(outputs, flat)
+    whole = (
+        lax.bitcast_convert_type(x, like.dtype) if like.dtype.itemsize == 8 else x
+        for x, like in zip(flat, shapes, strict=True)
+    )
+    return jax.tree.unflatten(outputs, whole)
+
+
+def _as_sent(like: Any) -> Any:
+    """How a result comes back: a 64-bit number as two 32-bit words.
+
+    The function runs in a thread of XLA's, which does not see a caller's local `jax.enable_x64`.
+    JAX would round its results to 32 bits there.
+    """
+    if like.dtype.itemsize == 8:
+        return jax.core.ShapedArray((*like.shape, 2), np.uint32)
+    return jax.core.ShapedArray(like.shape, like.dtype)
 
 
 def _can_call(context: Any) -> bool:
     module = context.module_context
     axes = module.axis_context
-    if hasattr(axes, "manual_axes"):  # Inside `shard_map` each device may have its own program.
+    if isinstance(
+        axes, SPMDAxisContext
+    ):  # Inside `shard_map` each device may have its own program.
         is_whole = set(axes.manual_axes) == set(axes.mesh.axis_names)
     else:
-        is_whole = getattr(axes, "num_devices", 1) == 1
+        is_whole = axes.num_devices == 1
     is_exported = module.lowering_parameters.for_export
     return tuple(module.platforms) == ("cpu",) and is_whole and not is_exported
 
 
 def _lower_call(context: Any, *operands: Any, function: Any, inputs: Any, shapes: Any) -> Any:
+    sent = context.avals_out
     if not _can_call(context):
-        zeros = mlir.lower_fun(lambda *_: [jnp.zeros(x.shape, x.dtype) for x in shapes])
-        return zeros(context, *operands)
+        zeros = mlir.lower_fun(lambda: [jnp.zeros(x.shape, x.dtype) for x in sent])
+        return zeros(context.replace(avals_in=()))
 
     def flat(*leaves: np.ndarray) -> tuple[np.ndarray, ...]:
         with np.errstate(all="ignore"):
             results = jax.tree.leaves(function(*jax.tree.unflatten(inputs, leaves)))
-            return tuple(np.asarray(x, like.dtype) for x, like in zip(results, shapes, strict=True))
+            return tuple(
+                np.ascontiguousarray(x, like.dtype).view(aval.dtype).reshape(aval.shape)
+                for x, like, aval in zip(results, shapes, sent, strict=True)
+            )
 
     # `jax.pure_callback` would make JAX arrays of the arguments, which waits for a thread that may
     # itself be waiting for this program.
-    avals = context.avals_in, context.avals_out
     options: Any = {"has_side_effect": False, "returns_token": False}
+    avals = context.avals_in, sent
     return mlir.emit_python_callback(context, flat, None, list(operands), *avals, **options)[0]
 
 
@@ -81,6 +103,6 @@ mlir.register_lowering(_is_near, lambda context: [mlir.ir_constant(np.bool_(_can
 
 _call = Primitive("jaxdp_on_host")
 _call.multiple_results = True
-_call.def_abstract_eval(lambda *_, shapes, **__: shapes)
+_call.def_abstract_eval(lambda *_, shapes, **__: [_as_sent(x) for x in shapes])
 _call.def_impl(lambda *leaves, **static: jax.jit(lambda *x: _call.bind(*x, **static))(*leaves))
 mlir.register_lowering(_call, _lower_call)

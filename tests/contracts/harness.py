@@ -6,9 +6,11 @@ import jax
 import numpy as np
 
 import jaxdp
-from jaxdp.algorithms.adaptive import Adaptive
 from jaxdp.core.checks import Checks
+from jaxdp.fast.adaptive import Adaptive, LookAhead
+from jaxdp.fast.choice import Method
 from jaxdp.solvers import driver
+from jaxdp.textbook.loop import Schedule
 from tests import exact
 from tests.contracts import oracle
 
@@ -16,15 +18,19 @@ S, A, K = 4, 3, 3
 END = None
 """As a successor, marks the transition done."""
 
+
+def solve_as_if_large(mdp, gamma, **options):
+    method = Method(Adaptive(patience=1024), Schedule(4, 4, 20), LookAhead())
+    return driver.run(method, mdp, gamma, Checks(), options)
+
+
 SOLVERS = {
     "jacobi": jaxdp.value_iteration,
     "gauss_seidel": functools.partial(jaxdp.value_iteration, update="gauss_seidel"),
     "policy": jaxdp.policy_iteration,
     "modified": functools.partial(jaxdp.modified_policy_iteration, evaluation_sweeps=5),
     # What `solve` runs on larger models. On these it would run policy iteration.
-    "adaptive": lambda mdp, gamma, **options: driver.run(
-        Adaptive(), mdp, gamma, Checks(), **options
-    ),
+    "adaptive": solve_as_if_large,
 }
 EXACT_SOLVERS = ("policy", "adaptive")
 

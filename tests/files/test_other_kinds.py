@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import jaxdp
-from jaxdp.models.base import Table, model
+from jaxdp.core.pytrees import model
+from jaxdp.models.base import Table
 from jaxdp.models.sparse import SparseMDP
 
 

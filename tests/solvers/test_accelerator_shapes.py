@@ -6,15 +6,15 @@ import pytest
 
 import jaxdp
 from jaxdp import reference
-from jaxdp.core.sweeping import FIXED_SWEEPS
-from jaxdp.unstable import stages
+from jaxdp.core import device
+from jaxdp.fast.choice import ACCELERATOR_SWEEPS
 from tests.examples import arrays, build
 
 
 @pytest.fixture(autouse=True)
 def _as_on_an_accelerator(monkeypatch):
-    real = stages.Stages
-    monkeypatch.setattr(stages, "Stages", lambda _, *rest: real("gpu", *rest))
+    jax.clear_caches()
+    monkeypatch.setattr(device, "platform", lambda: "gpu")
 
 
 @pytest.mark.parametrize(("kind", "gamma"), [("grid", 0.9), ("sparse", 1.0), ("dense", 0.9)])
@@ -23,7 +23,7 @@ def test_value_iteration_tests_at_fixed_intervals(kind, gamma):
     solution = jaxdp.value_iteration(build(kind), gamma)
     expected, _ = reference.value_iteration(*arrays(kind), gamma)
     np.testing.assert_allclose(solution.value, expected, rtol=0, atol=1e-6)
-    assert solution.iterations % FIXED_SWEEPS == 0
+    assert solution.iterations % ACCELERATOR_SWEEPS == 0
 
 
 @pytest.mark.parametrize("kind", ["grid", "sparse"])
@@ -34,7 +34,7 @@ def test_lanes_of_solve(kind):
     for value, gamma in zip(found.value, gammas, strict=True):
         expected, _ = reference.policy_iteration(*arrays(kind), gamma)
         np.testing.assert_allclose(value, expected, rtol=0, atol=1e-8)
-    assert (found.sweeps % FIXED_SWEEPS == 0).all()
+    assert (found.sweeps % ACCELERATOR_SWEEPS == 0).all()
 
 
 def test_a_large_model_is_swept_under_its_policies():

@@ -9,15 +9,14 @@ import pytest
 
 import jaxdp
 from jaxdp import Status
-from jaxdp.algorithms.base import Algorithm, Step
-from jaxdp.models.base import model
+from jaxdp.builders.arguments import check_model
 from jaxdp.solvers import driver
-from jaxdp.solvers.arguments import check_model
+from jaxdp.textbook.algorithms import Algorithm, Iterate, Step
 from tests import exact
 from tests.contracts import oracle
 
 
-@model
+@jaxdp.model
 class Ring(jaxdp.MDP):
     """Action 0 moves one place round a ring, or slips and stays. Action 1 ends the episode."""
 
@@ -33,19 +32,19 @@ class Ring(jaxdp.MDP):
         return jnp.stack([onward, jnp.zeros_like(value)])
 
 
-@model
+@jaxdp.model
 class Damped(Algorithm):
     """`v <- v + rate (T v - v)`."""
 
     rate: jax.Array
 
-    def step(self, bellman, value, memory, pace):
-        value = value + self.rate * (bellman.backup(value) - value)
-        return Step(value, bellman.backup(value) - value, sweeps=2)
+    def step(self, bellman, old, pace):
+        value = old.value + self.rate * (bellman.backup(old.value) - old.value)
+        return Step(Iterate(value), bellman.backup(value) - value, sweeps=2)
 
 
 def damped(mdp, gamma, **options):
-    return driver.run(Damped(0.75), mdp, gamma, check_model(mdp), **options)
+    return driver.run(Damped(0.75), mdp, gamma, check_model(mdp), options)
 
 
 SLIP = 0.25

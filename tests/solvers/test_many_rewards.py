@@ -74,7 +74,7 @@ def test_lanes_of_rewards_have_their_own_values(kind, gamma, is_random):
     np.testing.assert_allclose(found.value, expected, atol=1e-10)
 
 
-def test_lanes_of_rewards_share_one_factoring_and_keep_their_faults():
+def test_lanes_of_rewards_keep_their_faults():
     # The last state is terminal, and its first action is ruled out.
     moves = np.eye(3)[[[1, 2], [0, 2], [2, 2]]]
     mask, ends = [[True, True], [True, True], [False, True]], [False, False, True]
@@ -85,7 +85,6 @@ def test_lanes_of_rewards_share_one_factoring_and_keep_their_faults():
     assert found.status.tolist() == [Status.INVALID_INPUT, Status.CONVERGED, Status.CONVERGED]
     np.testing.assert_allclose(found.value[1:], [[2, 2, 0], [2, 4, 0]])
     assert found.policy[1].tolist() == [0, 1, 1]
-    assert found.sweeps[1:].tolist() == [1, 1]
 
 
 @pytest.mark.exhaustive

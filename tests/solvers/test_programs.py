@@ -1,4 +1,4 @@
-"""What gets compiled: programs stay small, and rare stages wait until the data asks for them."""
+"""What gets compiled: programs stay small, and rare branches wait until the data asks for them."""
 
 import jax
 import jax.numpy as jnp
@@ -7,17 +7,17 @@ import pytest
 
 import jaxdp
 from jaxdp import reference
-from jaxdp.core import tiles
+from jaxdp.core import device, tiles
 from jaxdp.envs import garnet, gridworld
 from jaxdp.sweeps.chunks import chunk_size_for
-from jaxdp.sweeps.demand import run_with
-from jaxdp.unstable import stages
+from jaxdp.unstable.on_demand import Rarity, run_jaxpr
+from jaxdp.unstable.tracing import trace
 
 
-def size(function, *arguments, compiled=stages.ALL):
+def size(function, *arguments, compiled=Rarity.RAREST):
     """The operations and the loops of a program. A function that it calls twice counts once."""
     jaxpr = jax.make_jaxpr(function)(*arguments)
-    program = jax.jit(lambda *leaves: run_with(compiled, jaxpr.jaxpr, (*jaxpr.consts, *leaves)))
+    program = jax.jit(lambda *leaves: run_jaxpr(compiled, jaxpr.jaxpr, (*jaxpr.consts, *leaves)))
     text = program.lower(*jax.tree.leaves(arguments)).as_text()
     return text.count(" = stablehlo."), text.count("stablehlo.while")
 
@@ -25,12 +25,12 @@ def size(function, *arguments, compiled=stages.ALL):
 @pytest.mark.parametrize(
     ("solver", "mdp", "gamma", "compiled", "operations", "loops"),
     [
-        (jaxdp.value_iteration, gridworld(32, 32), None, stages.NONE, 1350, 2),
-        (jaxdp.solve, gridworld(32, 32), None, stages.NONE, 1600, 2),
-        (jaxdp.solve, gridworld(4, 4), None, stages.NONE, 2400, 3),
-        (jaxdp.solve, garnet(3000), None, stages.NONE, 1550, 3),
-        (jaxdp.solve, garnet(50), 0.95, stages.ALL, 2900, 4),
-        (jaxdp.solve, garnet(3000), None, stages.ALL, 13500, 36),
+        (jaxdp.value_iteration, gridworld(32, 32), None, Rarity.COMMON, 1350, 2),
+        (jaxdp.solve, gridworld(32, 32), None, Rarity.COMMON, 1600, 2),
+        (jaxdp.solve, gridworld(4, 4), None, Rarity.COMMON, 2400, 3),
+        (jaxdp.solve, garnet(3000), None, Rarity.COMMON, 1550, 3),
+        (jaxdp.solve, garnet(50), 0.95, Rarity.RAREST, 2900, 4),
+        (jaxdp.solve, garnet(3000), None, Rarity.RAREST, 13500, 36),
     ],
 )
 @pytest.mark.usefixtures("on_cpu")
@@ -91,10 +91,12 @@ def test_lanes_of_successor_lists_match_the_reference(shares_successors):
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-6)
 
 
-def test_a_shared_model_does_not_shrink_a_chunk():
+def test_a_shared_model_does_not_shrink_a_chunk(monkeypatch):
+    monkeypatch.setattr(device, "platform", lambda: "gpu")
+
     def lanes(function):
-        jaxpr = jax.make_jaxpr(function)(jnp.ones((300, 4, 300)) / 300, 0.9).jaxpr
-        return chunk_size_for(jaxpr, 1, "gpu")
+        jaxpr = trace(function, jnp.ones((300, 4, 300)) / 300, 0.9).program.jaxpr
+        return chunk_size_for(jaxpr, 1)
 
     shared = lanes(lambda rows, gamma: jaxdp.solve(jaxdp.dense_mdp(rows, 1.0), gamma).value)
     own = lanes(lambda rows, power: jaxdp.solve(jaxdp.dense_mdp(rows**power, 1.0), 0.9).value)

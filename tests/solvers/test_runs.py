@@ -10,9 +10,9 @@ import pytest
 
 import jaxdp
 from jaxdp import Status, reference
-from jaxdp.algorithms.adaptive import Adaptive
-from jaxdp.algorithms.policy_iteration import PolicyIteration
-from jaxdp.algorithms.value_iteration import GaussSeidel, Jacobi
+from jaxdp.fast.adaptive import Adaptive
+from jaxdp.fast.in_place import GaussSeidel
+from jaxdp.textbook.algorithms import PolicyIteration, ValueIteration
 
 GRID = jaxdp.envs.gridworld(4, 4, slip=0.1)
 ARRAYS = reference.gridworld(4, 4, 0.1)
@@ -136,6 +136,6 @@ def test_a_solution_and_a_model_print_as_a_summary():
 
 def test_jit_cannot_take_one_method_for_another():
     """Its cache compares tree structures, and these methods have no fields to tell them apart."""
-    methods = Jacobi(), GaussSeidel(), PolicyIteration(), Adaptive()
+    methods = ValueIteration(), GaussSeidel(), PolicyIteration(), Adaptive(None)
     for one, other in itertools.combinations(methods, 2):
         assert jax.tree.structure(one) != jax.tree.structure(other)

@@ -128,7 +128,7 @@ def test_a_chunk_holds_its_seed_fixed_if_that_costs_no_lanes(count):
 
     axes = {"seed": np.arange(5), "x": np.arange(count) / 2}
     jaxpr = jax.make_jaxpr(fn)(0, 0.0).jaxpr
-    found = chunking(jaxpr, (5, count), list(axes.values()), "cpu", 2)
+    found = chunking(jaxpr, (5, count), list(axes.values()), 2)
     assert found == {7: (7, 1), 36: (8, 0)}[count]
     np.testing.assert_array_equal(jaxdp.sweep(fn, axes), 100 * axes["seed"][:, None] + axes["x"])
 

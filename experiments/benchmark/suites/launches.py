@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
@@ -17,11 +18,11 @@ from jax.experimental import topologies
 import jaxdp
 from experiments.benchmark.suites import Figures, Runs
 from experiments.benchmark.workloads import grid, random_dense, random_sparse
-from jaxdp.core.sweeping import FIXED_SWEEPS
+from jaxdp.core import device
+from jaxdp.fast.choice import ACCELERATOR_SWEEPS
 from jaxdp.sweeps.chunks import chunk_size_for
-from jaxdp.sweeps.demand import run_with
 from jaxdp.sweeps.program import trace_setting
-from jaxdp.unstable import stages
+from jaxdp.unstable.on_demand import Rarity, run_jaxpr
 
 _H100 = {
     "threads_per_block_limit": 1024,
@@ -78,9 +79,9 @@ def between_tests(function: Callable[..., Any], *arguments: Any) -> Count:
     shapes = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(np.shape(x), x.dtype, sharding=on_card), arguments
     )
-    # Only the main loop is counted, so the rare stages need not be compiled.
+    # Only the main loop is counted, so the rare branches need not be compiled.
     jaxpr = jax.make_jaxpr(function)(*shapes)
-    common = jax.jit(lambda *x: run_with(stages.NONE, jaxpr.jaxpr, (*jaxpr.consts, *x)))
+    common = jax.jit(lambda *x: run_jaxpr(Rarity.COMMON, jaxpr.jaxpr, (*jaxpr.consts, *x)))
     text = common.lower(*jax.tree.leaves(shapes)).compile().as_text() or ""
     bodies = dict(re.findall(r"^(?:ENTRY )?%([\w.\-]+) [^\n]*\{\n(.*?)^\}", text, re.M | re.S))
     entry = bodies[re.findall(r"^ENTRY %([\w.\-]+)", text, re.M)[0]]
@@ -114,6 +115,7 @@ FEWEST_LANES = 1024
 """A chunk of any of these models must hold at least this many settings."""
 
 
+@mock.patch.object(device, "platform", lambda: "gpu")
 def count(name: str) -> Figures:
     """One program."""
     solver, model, lanes, budget = PROGRAMS[name]
@@ -127,12 +129,12 @@ def count(name: str) -> Figures:
     else:
         launches, waits = between_tests(jax.vmap(values, (None, 0)), mdp, gammas)
     traced = trace_setting(partial(values, mdp), {"gamma": gammas})
-    chunk = chunk_size_for(traced.program.jaxpr, 1, "gpu")
+    chunk = chunk_size_for(traced.program.jaxpr, 1)
     figures = (
-        f"{launches / FIXED_SWEEPS:.2f} launches a sweep, {waits} waits between two tests, "
+        f"{launches / ACCELERATOR_SWEEPS:.2f} launches a sweep, {waits} waits between two tests, "
         f"{chunk:,} lanes a chunk"
     )
-    if launches > budget * FIXED_SWEEPS or waits or (lanes > 1 and chunk < FEWEST_LANES):
+    if launches > budget * ACCELERATOR_SWEEPS or waits or (lanes > 1 and chunk < FEWEST_LANES):
         raise AssertionError(f"{name}: {figures}; the budget is {budget} launches and no waits")
     return {name: figures}
 

@@ -34,8 +34,9 @@ from jaxdp.core.checks import (
     on_device,
 )
 from jaxdp.core.progress import progress_bar
-from jaxdp.models.base import MDP, STATIC, model
+from jaxdp.core.pytrees import STATIC, model
 from jaxdp.models.step import Results, Space, Step
+from jaxdp.textbook.model import MDP
 from jaxdp.unstable.draws import draws, draws_without_last_argument, is_key
 from jaxdp.unstable.internals import eagerly
 from jaxdp.unstable.tracing import digest, trace

@@ -23,7 +23,7 @@ from jaxdp.builders.exploration.numbering import ABSENT
 from jaxdp.builders.exploration.search import Expansion, Found
 from jaxdp.builders.rows import Given
 from jaxdp.core.checks import precision
-from jaxdp.models.base import MDP
+from jaxdp.textbook.model import MDP
 
 MAX_COPIES = 10**5
 """The default limit on states. Each holds a copy of the environment, of typically 10 kB."""

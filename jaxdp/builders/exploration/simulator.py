@@ -23,7 +23,7 @@ from jaxdp.builders.steps import (
     trace_functions,
 )
 from jaxdp.core.checks import Checks, sum_tolerance
-from jaxdp.models.base import STATIC, model
+from jaxdp.core.pytrees import STATIC, model
 from jaxdp.models.step import Results, Step
 from jaxdp.unstable.draws import changes_with_draws
 from jaxdp.unstable.jaxprs import dependent_outputs

@@ -1,17 +1,71 @@
-"""The classic solvers for the discounted and the total reward. Each is in `algorithms`."""
+"""The optimal discounted or total reward: `solve`, and the classic algorithms by name."""
 
-from typing import Literal, Unpack
+from typing import Literal, NamedTuple, Unpack
 
-from jaxdp.algorithms.modified_policy_iteration import ModifiedPolicyIteration
-from jaxdp.algorithms.policy_iteration import PolicyIteration
-from jaxdp.algorithms.value_iteration import GaussSeidel, Jacobi
+from jaxdp.builders.arguments import check_model
 from jaxdp.core.checks import Input
+from jaxdp.core.discount import Discount
 from jaxdp.core.solution import Solution
-from jaxdp.models.base import MDP
+from jaxdp.fast import choice
+from jaxdp.fast.in_place import GaussSeidel
+from jaxdp.models import capabilities
 from jaxdp.solvers import driver
-from jaxdp.solvers.arguments import check_limit, check_model, check_policy
+from jaxdp.solvers.arguments import check_limit, check_policy, check_rule
+from jaxdp.textbook.algorithms import ModifiedPolicyIteration, PolicyIteration, ValueIteration
+from jaxdp.textbook.model import MDP
 
-_UPDATES = {"jacobi": Jacobi, "gauss_seidel": GaussSeidel}
+GREEDY_START = "the policy that takes each state's best immediate reward"
+_UPDATES = {"jacobi": ValueIteration, "gauss_seidel": GaussSeidel}
+
+
+def solve(mdp: MDP, gamma: Input, **options: Unpack[driver.Options]) -> Solution:
+    """The optimal value and policy, by the method that suits the model. See `choose_method`.
+
+    Args:
+        mdp: the model.
+        gamma: the discount, in [0, 1].
+        **options: see `Options`. An iteration is one improvement of the policy.
+
+    >>> solution = jaxdp.solve(jaxdp.envs.gridworld(4, 4, slip=0.1), 0.99)
+    >>> round(float(solution.value[0]), 8), bool(solution.converged)
+    (-6.42825187, True)
+    """
+    return driver.run(None, mdp, gamma, check_model(mdp), options)
+
+
+class Choice(NamedTuple):
+    """The method that `solve` uses on a model, and why."""
+
+    method: str
+    reason: str
+    start: str
+    """Where it begins below gamma 1, if no `init` is given."""
+
+
+def choose_method(mdp: MDP, gamma: Input = 0.99, *, temperature: Input = None) -> Choice:
+    """What one call of `solve` will do with this model, and why. Under `vmap` it may do otherwise.
+
+    Args:
+        mdp: the model.
+        gamma: the discount. It matters only to large sparse models.
+        temperature: as in `Options`.
+
+    >>> jaxdp.choose_method(jaxdp.envs.gridworld(4, 4)).method
+    'policy iteration'
+    >>> jaxdp.choose_method(jaxdp.envs.gridworld(40, 40)).method
+    'in-place value iteration'
+    """
+    checks = check_model(mdp)
+    discount, rule = (
+        Discount.of(checks, gamma, mdp.dtype),
+        check_rule(checks, temperature, mdp.dtype),
+    )
+    method = choice.choose(choice.study(mdp, discount, rule)[0], rule)
+    start = "a constant that is surely below V*" if capabilities.relaxes_in_place(mdp) else "V = 0"
+    if isinstance(method.algorithm, PolicyIteration):
+        start = GREEDY_START
+    size = f"|S| = {mdp.num_states:,} and |A| = {mdp.num_actions:,}"
+    return Choice(method.name, f"With {size}, {method.reason}", start)
 
 
 def value_iteration(
@@ -39,7 +93,7 @@ def value_iteration(
     """
     if update not in _UPDATES:
         raise ValueError(f"update must be 'jacobi' or 'gauss_seidel', found {update!r}")
-    return driver.run(_UPDATES[update](), mdp, gamma, check_model(mdp), **options)
+    return driver.run(_UPDATES[update](), mdp, gamma, check_model(mdp), options)
 
 
 def policy_iteration(
@@ -65,7 +119,7 @@ def policy_iteration(
     checks = check_model(mdp)
     if init_policy is not None:
         init_policy = check_policy(checks, "init_policy", init_policy, mdp)
-    return driver.run(PolicyIteration(), mdp, gamma, checks, init_policy=init_policy, **options)
+    return driver.run(PolicyIteration(), mdp, gamma, checks, options, init_policy=init_policy)
 
 
 def modified_policy_iteration(
@@ -88,4 +142,4 @@ def modified_policy_iteration(
     """
     checks = check_model(mdp)
     count = check_limit(checks, "evaluation_sweeps", evaluation_sweeps, least=1)
-    return driver.run(ModifiedPolicyIteration(count), mdp, gamma, checks, **options)
+    return driver.run(ModifiedPolicyIteration(count), mdp, gamma, checks, options)

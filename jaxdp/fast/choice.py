@@ -1,0 +1,156 @@
+"""Choosing how to solve a model, from its sizes, gamma, the lanes of a `vmap` and the device.
+
+Every threshold of that choice is here. They were measured on two CPU cores and an H100, and they
+affect only the time: each method is held to the same bound.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+from jaxdp.core.checks import is_traced
+from jaxdp.core.device import is_cpu
+from jaxdp.core.discount import Discount
+from jaxdp.core.pytrees import STATIC, model
+from jaxdp.fast.adaptive import Adaptive, LookAhead
+from jaxdp.fast.in_place import ByComponents, Relaxation
+from jaxdp.models import capabilities
+from jaxdp.models.episode_length import as_finite
+from jaxdp.models.ordered import Ordered, with_order
+from jaxdp.textbook.algorithms import Algorithm, PolicyIteration
+from jaxdp.textbook.loop import Schedule
+from jaxdp.textbook.model import MDP
+from jaxdp.textbook.rules import ActionRule, Maximum
+
+SMALL_STATES = 64
+"""Up to this many states, a direct solve costs no more than a few dozen sweeps."""
+LARGE_STATES = 2**12
+"""Beyond this many, a solve takes long enough to repay a search of the graph on the host, or more
+code to compile."""
+SHORT_HORIZON = 1000
+"""Up to this horizon, some ten thousand backups bring any error down to rounding."""
+ACCELERATOR_SWEEPS = 32
+"""Between two tests on an accelerator. A test waits for the host as long as ten small sweeps."""
+_LAUNCH_WORK = 2**21
+"""An accelerator backs up this many entries in the time that it takes to launch any sweep."""
+_MOST_ORDERED_WORK = 2**21
+"""Ordering costs about as much as thirty sweeps. Beyond this, only a long horizon is worth it."""
+_LONG_ROWS = 16
+"""With this many successors a model mixes in a few sweeps, and a test costs little beside them."""
+
+
+@model
+class Method:
+    """How one call is solved."""
+
+    algorithm: Algorithm
+    schedule: Schedule = dataclasses.field(metadata=STATIC)
+    fallback: PolicyIteration | None = None
+    """What takes over if the algorithm gives up."""
+    name: str = dataclasses.field(default="", metadata=STATIC)
+    reason: str = dataclasses.field(default="", metadata=STATIC)
+
+
+def choose(
+    mdp: MDP,
+    rule: ActionRule,
+    asked: Algorithm | Method | None = None,
+    *,
+    has_tol: bool = False,
+    lanes: Any = None,
+) -> Method:
+    """The method for a model that has been through `study`. It reads nothing but shapes.
+
+    Args:
+        mdp: the model.
+        rule: the rule over actions.
+        asked: the algorithm, or the whole method, if the caller has named one.
+        has_tol: whether the caller has given a `tol`.
+        lanes: under `vmap`, the model with True for each array that the lanes do not share.
+    """
+    if isinstance(asked, Method):
+        return asked
+    states, work, is_hard = mdp.num_states, capabilities.work(mdp), isinstance(rule, Maximum)
+    fixed = None if is_cpu() else Schedule(*[ACCELERATOR_SWEEPS] * 3)
+    if asked is not None:
+        # Values cross a small model in a few dozen sweeps, so there the first tests come sooner.
+        fewest = 8 if states <= 256 else 16
+        is_heavy = work > 2 * _LONG_ROWS * states
+        return Method(
+            asked, fixed or (Schedule(1, 1, 32) if is_heavy else Schedule(fewest, fewest, 64))
+        )
+
+    # Alone, a small model's solve is all overhead. Many at once meet a `tol` sooner by sweeps.
+    if states <= SMALL_STATES and not (has_tol and lanes is not None):
+        reason = (
+            "solving for a policy's value directly is cheap, and the number of improvements hardly "
+            "grows with gamma."
+        )
+        return Method(PolicyIteration(), Schedule(), None, "policy iteration", reason)
+
+    # Sixty-four backups cost about as much as one sparse elimination.
+    fallback = LookAhead(backups=64 if is_hard and states >= LARGE_STATES else 0)
+    if isinstance(mdp, Ordered):
+        reason = (
+            "most states lie on no cycle, so one pass over the strongly connected components, from "
+            "the last to the first, finishes them. Policy iteration takes over if the cycles are slow."
+        )
+        name = "value iteration by components"
+        return Method(ByComponents(patience=256), Schedule(), fallback, name, reason)
+
+    side = math.isqrt(states)  # Values take this many sweeps to cross a grid.
+    patience = sweeps_worth_a_solve(mdp)
+    skips_work = is_hard and mdp.num_actions > 1 and capabilities.stores_policies(mdp)
+    shares_work = lanes is not None and capabilities.backs_up_in_lanes(mdp, lanes)
+    if (
+        states > SMALL_STATES
+        and skips_work
+        and not shares_work
+        and (is_cpu() or work > _LAUNCH_WORK)
+    ):
+        reason = (
+            "an exact evaluation of every policy would cost too much. Each gets only as many sweeps "
+            "as pay, and a linear solve takes over if gamma makes them slow."
+        )
+        # A model that mixes well is done in four turns of four sweeps. On an accelerator a test
+        # takes as long as eight sweeps of a model this large.
+        schedule = Schedule(4, 4, 20) if is_cpu() else Schedule(8, 8, 8)
+        return Method(Adaptive(patience), schedule, fallback, "adaptive policy iteration", reason)
+
+    reason = (
+        "a sweep under one policy would be no faster than a backup of all actions. Policy iteration "
+        "takes over if gamma makes the backups slow."
+    )
+    first = min(max(side, 16), 64)
+    schedule = Schedule(5, 5, 256) if mdp.row_length >= _LONG_ROWS else Schedule(first, 16, 256)
+    name = (
+        "in-place value iteration"
+        if is_hard and capabilities.relaxes_in_place(mdp)
+        else "value iteration"
+    )
+    return Method(Relaxation(patience), fixed or schedule, fallback, name, reason)
+
+
+def sweeps_worth_a_solve(mdp: MDP) -> int:
+    """Sweeps that cost about as much as policy iteration would: several crossings of a grid."""
+    return 1024 + 16 * math.isqrt(mdp.num_states)
+
+
+def study(mdp: MDP, discount: Discount, rule: ActionRule) -> tuple[MDP, float | None]:
+    """What the host can learn of a concrete model's graph, where that is likely to pay.
+
+    Gives the model with the order of its components, and a bound on the length of an episode if
+    that makes gamma 1 no harder than a discount.
+    """
+    states, is_known, most_steps = mdp.num_states, not is_traced(discount), None
+    is_long = is_known and discount.complement * SHORT_HORIZON < 1
+    is_cheap = states >= LARGE_STATES and capabilities.work(mdp) <= _MOST_ORDERED_WORK
+    ordered = with_order(mdp) if is_cheap or (is_long and states >= LARGE_STATES // 4) else None
+    # A smaller model has its episodes analysed anyway, to choose the quickest of its tied policies.
+    if states > LARGE_STATES and is_known and discount.is_near_one and isinstance(rule, Maximum):
+        finite = as_finite(mdp)
+        if finite and not discount._replace(complement=1 / finite.most_steps).is_near_one:
+            mdp, most_steps = finite
+    if ordered is None:
+        return mdp, most_steps
+    return dataclasses.replace(ordered, mdp=capabilities.for_solvers(mdp)), most_steps

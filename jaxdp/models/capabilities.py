@@ -1,0 +1,169 @@
+"""What a model may offer beyond being a model: faster kernels, samples, files and shards.
+
+Each function here has a plain default. A kind of model does better by having a method or a property
+of the same name, as a class offers `len` by having `__len__`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import numpy as np
+from jax import Array
+
+from jaxdp.core.checks import is_traced
+from jaxdp.core.reductions import top, total
+from jaxdp.core.sweeping import sweeps
+from jaxdp.models.entries import Entries, state_by_state
+from jaxdp.models.outcomes import Outcomes, Transitions, list_outcomes, outcomes
+from jaxdp.textbook.chain import Chain
+from jaxdp.textbook.model import MDP, View
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _capability(default: Callable[Concatenate[MDP, P], T]) -> Callable[Concatenate[MDP, P], T]:
+    @functools.wraps(default)
+    def ask(mdp: MDP, /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        if not hasattr(type(mdp), default.__name__):
+            return default(mdp, *arguments, **keywords)
+        own = getattr(mdp, default.__name__)
+        return own(*arguments, **keywords) if callable(own) else own
+
+    # SHIM
+    is_property = default.__name__ in ("work", "is_listed", "relaxes_in_place")
+    setattr(MDP, default.__name__, property(default) if is_property else default)
+    return ask
+
+
+# What is known of a model without computing anything.
+
+
+@_capability
+def work(mdp: MDP) -> int:
+    """About how many multiply-adds one backup takes."""
+    if isinstance(mdp, View):
+        return work(mdp.mdp)
+    return mdp.num_states * mdp.num_actions * mdp.row_length
+
+
+@_capability
+def may_gain(mdp: MDP) -> bool:
+    """False only if it is known, while tracing, that no reward is positive."""
+    return is_traced(mdp.rewards) or bool((np.asarray(mdp.rewards) > 0).any())
+
+
+@_capability
+def stores_policies(mdp: MDP) -> bool:
+    """Whether `restrict` keeps one policy's rows, so that a sweep under it skips the others."""
+    return isinstance(mdp, View) and stores_policies(mdp.mdp)
+
+
+@_capability
+def is_listed(mdp: MDP) -> bool:
+    """Whether listing the `entries` costs no more than a sweep, as when they are stored."""
+    return isinstance(mdp, View) and is_listed(mdp.mdp)
+
+
+@_capability
+def relaxes_in_place(mdp: MDP) -> bool:
+    """Whether a pass of `relax` reads values that it has itself just written."""
+    return False
+
+
+@_capability
+def backs_up_in_lanes(mdp: MDP, varies: Any) -> bool:
+    """Whether under `vmap` a backup of all lanes at once beats sweeps under their own policies.
+
+    `varies` is this model with True in place of each array that the lanes do not share.
+    """
+    return False
+
+
+# Kernels.
+
+
+@_capability
+def read_q(mdp: MDP, read: Callable[..., Any], value: Array | None, gamma: Array, *own: Any) -> Any:
+    """`read(q, *own)`, for which a large model need never hold all of `q`. None is a value of 0.
+
+    `read` treats each state by itself. Its arguments and results have states on the last axis.
+    """
+    return read(mdp.rewards if value is None else mdp.q(value, gamma), *own)
+
+
+@_capability
+def backups(mdp: MDP, value: Array, gamma: Array, count: Array | int) -> Array:
+    """`count` backups in a row, with the maximum over actions."""
+    return plain_backups(mdp, value, gamma, count)
+
+
+def plain_backups(mdp: MDP, value: Array, gamma: Array, count: Array | int) -> Array:
+    """The default of `backups`."""
+    return sweeps(lambda _, v: read_q(mdp, top, v, gamma), None, value, count)
+
+
+@_capability
+def relax(mdp: MDP, value: Array, gamma: Array, count: Array | int) -> Array:
+    """`count >= 1` passes of backups, in whichever order gets nearest to V*."""
+    return backups(mdp, value, gamma, count)
+
+
+@_capability
+def drift_at(mdp: MDP, state: Array, value: Array) -> Array:
+    """`drift(value)[:, state]`, at the cost of one state."""
+    if isinstance(mdp, Chain):
+        drifts, choice = drift_at(mdp.mdp, state, value), mdp.policy[..., state]
+        return (total(choice * drifts) if choice.ndim else drifts[choice])[None]
+    successors, probabilities = mdp.successors_of(state)
+    return total((probabilities * (value[successors] - value[state])).T)
+
+
+@_capability
+def entries(chain: MDP) -> Entries | None:
+    """The matrix of a one-action model, for sparse elimination. None if it is too large."""
+    return state_by_state(chain)
+
+
+# Sampling, saving and sharding.
+
+
+@_capability
+def outcomes_of(mdp: MDP, state: Array) -> Outcomes:
+    """Each action's transitions from one state. By default all pay the expected reward."""
+    return outcomes(mdp, state, *mdp.successors_of(state))
+
+
+@_capability
+def for_solvers(mdp: MDP) -> MDP:
+    """Without what only `outcomes_of` reads, so that models of one shape share a program."""
+    return mdp
+
+
+@_capability
+def listed(mdp: MDP) -> Transitions:
+    """Every transition of a concrete model."""
+    return list_outcomes(mdp)
+
+
+@_capability
+def stored(mdp: MDP) -> MDP:
+    """The model to save in place of this one: the same, but made of arrays alone."""
+    return mdp
+
+
+@_capability
+def split(mdp: MDP, mesh: Any) -> MDP | None:
+    """The same model with its states split over devices, if this kind can be."""
+    return None
+
+
+# SHIM
+MDP.is_linear = property(lambda m: type(m.next_state_rule).__name__ == "Mean")
+MDP.at = lambda m, value, gamma: m
+MDP.gross_rewards = property(
+    lambda m: (
+        abs(m.rewards) + (0 if m.row_errors is None else m.row_errors / (2 * m.relative_error))
+    )
+)
