@@ -9,7 +9,7 @@ from jax import Array
 
 import jaxdp
 from jaxdp import plot
-from jaxdp.cli.pictures import write_picture
+from jaxdp.files.writing import write_picture
 
 
 def optimal(gamma: Array, slip: Array) -> Array:

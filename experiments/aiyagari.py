@@ -13,8 +13,8 @@ import jaxdp
 from experiments.common import launch
 from jaxdp.cli.config import Strict
 from jaxdp.cli.display import show_table
-from jaxdp.cli.pictures import write_picture
 from jaxdp.envs.savings import tauchen
+from jaxdp.files.writing import write_picture
 
 
 class Config(Strict):

@@ -8,7 +8,7 @@ from experiments.common import launch, sweeps_until
 from jaxdp import plot
 from jaxdp.cli.config import Strict
 from jaxdp.cli.display import show_table
-from jaxdp.cli.pictures import write_picture
+from jaxdp.files.writing import write_picture
 
 
 class Config(Strict):

@@ -10,7 +10,7 @@ import jaxdp
 from experiments.common import launch
 from jaxdp.cli.config import Strict
 from jaxdp.cli.display import say, show_table
-from jaxdp.cli.pictures import write_picture
+from jaxdp.files.writing import write_picture
 
 
 class Config(Strict):

@@ -16,7 +16,7 @@ from experiments.common import launch
 from jaxdp import plot
 from jaxdp.cli.config import Strict
 from jaxdp.cli.display import say
-from jaxdp.cli.pictures import write_picture
+from jaxdp.files.writing import write_picture
 
 
 class Config(Strict):

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 import jaxdp
-from jaxdp.cli.pictures import write_picture
+from jaxdp.files.writing import write_picture
 
 
 def river_swim(length: int) -> jaxdp.MDP:

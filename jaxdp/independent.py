@@ -12,7 +12,7 @@ from scipy import sparse
 from scipy.sparse import csgraph, linalg
 
 from jaxdp import reference
-from jaxdp.files.listing import kind_of, transitions_of
+from jaxdp.files.labelled import kind_of, transitions_of
 from jaxdp.models.dense import to_dense
 from jaxdp.models.grid import GridMDP
 from jaxdp.models.outcomes import Transitions, joined

@@ -105,7 +105,7 @@ def cells(row: Row) -> list[str]:
 
 def write_chart(path: Path, rows: list[Row]) -> None:
     """Our warm time beside the fastest peer's."""
-    from jaxdp.cli.pictures import write_picture  # noqa: PLC0415, a peer's process must not load JAX
+    from jaxdp.files.writing import write_picture  # noqa: PLC0415, a peer's process must not load JAX
 
     write_picture(
         path,

@@ -1,6 +1,8 @@
-"""Sweep configs."""
+"""Sweep configs, and the settings that they describe. Settings are numbered in C order."""
 
+import dataclasses
 import functools
+import math
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -9,11 +11,69 @@ import numpy as np
 import pydantic
 from pydantic import Field, FiniteFloat, PositiveInt
 
-from jaxdp.cli.names import Solver, plain_name
-from jaxdp.cli.settings import Settings
+from jaxdp.cli.names import Solver, as_text, plain_name
+from jaxdp.sweeps.axes import settings_at, settings_shape
 
+Setting = dict[str, Any]
 MOST_ENTRIES = 10**7
 """Of one axis."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """Every combination of the axes, or their entries side by side.
+
+    An axis of numbers is an array of floats or integers. Any other is an array of objects.
+    """
+
+    axes: dict[str, np.ndarray]
+    product: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The dimensions in front of each result."""
+        return settings_shape(self.axes, product=self.product) if self.axes else (1,)
+
+    @property
+    def size(self) -> int:
+        """How many there are."""
+        return math.prod(self.shape)
+
+    @property
+    def labels(self) -> dict[str, np.ndarray]:
+        """The axes as arrays of numbers or text, which need no pickle."""
+        return {
+            name: np.array(list(map(as_text, axis))) if axis.dtype == object else axis
+            for name, axis in self.axes.items()
+        }
+
+    def __getitem__(self, number: int) -> Setting:
+        entries = settings_at(list(self.axes.values()), self.shape, np.array([number]))
+        return {name: entry.item() for name, entry in zip(self.axes, entries, strict=True)}
+
+    def number_of(self, setting: Setting) -> int | None:
+        """The number of this setting, if it is one of these."""
+        matches = [_equal(axis, setting[name]) for name, axis in self.axes.items()]
+        if not self.product:
+            matches = [np.all(matches, 0)]
+        if not all(match.any() for match in matches):
+            return None
+        return int(np.ravel_multi_index([match.argmax() for match in matches], self.shape))
+
+    def nearest(self, setting: Setting) -> dict[str, int]:
+        """For each axis, the place of the entry that is nearest to this setting's."""
+        return {
+            name: int(
+                _equal(axis, setting[name]).argmax()
+                if axis.dtype == object
+                else np.abs(axis - setting[name]).argmin()
+            )
+            for name, axis in self.axes.items()
+        }
+
+
+def _equal(axis: np.ndarray, entry: Any) -> np.ndarray:
+    return np.array([x == entry for x in axis]) if axis.dtype == object else axis == entry
 
 
 class Strict(pydantic.BaseModel):

@@ -9,8 +9,7 @@ from jax import Array
 import jaxdp
 from jaxdp import MDP, Solution
 from jaxdp.average.equation import AverageBellman
-from jaxdp.cli.names import Solver
-from jaxdp.cli.settings import spelled_entry
+from jaxdp.cli.names import Solver, spell_entry
 from jaxdp.core.checks import check_count
 from jaxdp.core.reductions import one_hot
 
@@ -59,7 +58,7 @@ class Criterion(NamedTuple):
         if self.is_average:
             return "average reward"
         horizon = "" if self.horizon is None else f"horizon {self.horizon:,}, "
-        return f"{horizon}gamma {gamma or spelled_entry(self.gamma)}"
+        return f"{horizon}gamma {gamma or spell_entry(self.gamma)}"
 
     def refuse(self, solvers: list[Solver], **options: Any) -> None:
         """Raise if any of these, where not None, means nothing under this criterion."""
@@ -99,3 +98,20 @@ class Criterion(NamedTuple):
         level = AverageBellman.of(mdp, jnp.bool_(True)).level(solution.policy, solution.gains)
         tied = level.T & jaxdp.optimal_actions(mdp, solution, 1.0)
         return tied | one_hot(solution.policy, mdp.num_actions).T
+
+
+class Request(NamedTuple):
+    """What `jaxdp solve` is to solve, and how."""
+
+    model: str
+    parameters: dict[str, Any]
+    gamma: float | None
+    horizon: int | None
+    solver: Solver
+    tol: float | None
+    max_iterations: int | None
+
+    @property
+    def criterion(self) -> Criterion:
+        """What to maximise."""
+        return Criterion(self.gamma, self.horizon)

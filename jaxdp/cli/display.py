@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -47,11 +46,6 @@ def show_table(header: list[str], rows: Iterable[Iterable[Any]]) -> None:
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     _console().print(table)
-
-
-def show_files(paths: Iterable[Path]) -> None:
-    """Print where the results are."""
-    say("\nFiles: " + ", ".join(map(str, paths)))
 
 
 def describe(num_states: int, num_actions: int) -> str:

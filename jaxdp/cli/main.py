@@ -111,14 +111,14 @@ def solve(
 ) -> None:
     """Solve one model."""
     from jaxdp.cli import runtime, solve_job
-    from jaxdp.cli.criterion import Criterion
+    from jaxdp.cli.criterion import Criterion, Request
 
     if gamma is None and horizon is None and not average:
         raise ValueError("missing option --gamma; or give --horizon or --average")
     runtime.start(coordinator, num_processes, process_id)
     criterion = Criterion.of(gamma, horizon, average)
     parameters = parse_assignments(set_ or []) | ({"rewards": str(rewards)} if rewards else {})
-    request = solve_job.Request(model, parameters, *criterion, solver, tol, max_iterations)
+    request = Request(model, parameters, *criterion, solver, tol, max_iterations)
     converged = solve_job.run(
         request, out, overwrite=overwrite, shard=shard, report=report, as_json=json
     )

@@ -1,9 +1,10 @@
-"""The names that the command takes. Options are parsed with these, before JAX is imported."""
+"""The words that the command reads and prints. Options are parsed before JAX is imported."""
 
 import enum
 import functools
+import json
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jaxdp
@@ -48,3 +49,20 @@ def parse_assignments(assignments: list[str]) -> dict[str, Any]:
         except tomllib.TOMLDecodeError:
             parameters[name] = text
     return parameters
+
+
+def as_text(entry: Any) -> str:
+    """Text as it is, and anything else as JSON."""
+    return entry if isinstance(entry, str) else json.dumps(entry, ensure_ascii=False, default=str)
+
+
+def spell_setting(setting: Mapping[str, Any]) -> str:
+    """A setting in words."""
+    return ", ".join(f"{name} = {spell_entry(x)}" for name, x in setting.items())
+
+
+def spell_entry(entry: Any) -> str:
+    """One entry of an axis, on one line. Ten digits keep a gamma near 1 from reading as 1."""
+    if isinstance(entry, float):
+        return f"{entry:.10g}" if 0 < abs(1 - entry) < 1e-3 else f"{entry:g}"
+    return "/".join(as_text(entry).strip().splitlines())

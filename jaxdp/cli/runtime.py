@@ -91,13 +91,13 @@ def leader_decides(decide: Callable[[], int]) -> int:
     """Run `decide` in the leader, and give its answer, or its failure, to every process."""
     if jax.process_count() == 1:
         return decide()
-    answer = -1
+    outcome = np.array([0, 0], np.int64)  # Whether there is an answer, and the answer.
     try:
-        answer = decide() if is_leader() else 0
+        outcome[:] = 1, decide() if is_leader() else 0
     finally:
-        answer = int(multihost_utils.broadcast_one_to_all(np.int64(answer)))
-    if answer < 0:
-        raise ValueError("process 0 could not start; see its message")
+        has_answer, answer = multihost_utils.broadcast_one_to_all(outcome).tolist()
+    if not has_answer:
+        raise ValueError("process 0 failed; see its message")
     return answer
 
 

@@ -1,4 +1,4 @@
-"""`jaxdp solve`: one model, in stages if it is large, so that it can be watched and resumed."""
+"""`jaxdp solve`: one model, a stretch at a time if it is large, to be watched and resumed."""
 
 import dataclasses
 import time
@@ -11,35 +11,27 @@ import numpy as np
 import jaxdp
 from jaxdp import Solution, Status
 from jaxdp.cli import runtime, solve_output
-from jaxdp.cli.criterion import Criterion
-from jaxdp.cli.display import say
-from jaxdp.cli.folder import Folder, fingerprint, model_digest
+from jaxdp.cli.criterion import Request
+from jaxdp.cli.folder import Earlier, Folder, conclude, fingerprint, model_digest
 from jaxdp.cli.names import Solver
 from jaxdp.cli.sources import find_source
 from jaxdp.core.checks import Checks
 from jaxdp.core.progress import progress_bar
 
-STAGE_WORK = 2**33
+CHECKPOINT_WORK = 2**33
 """Multiply-adds between checkpoints. Counting work, not time, makes a run repeatable."""
-MOST_STAGED_SWEEPS = 10**7
-"""After this many, the last stage runs to the solver's own limit."""
-
-
-class Request(NamedTuple):
-    """What to solve, and how."""
-
-    model: str
-    parameters: dict[str, Any]
-    gamma: float | None
-    horizon: int | None
-    solver: Solver
-    tol: float | None
-    max_iterations: int | None
-
-    @property
-    def criterion(self) -> Criterion:
-        """What to maximise."""
-        return Criterion(self.gamma, self.horizon)
+_MOST_WATCHED_SWEEPS = 10**7
+"""After this many, one last stretch runs to the solver's own limit."""
+_LONGEST_STRETCH = 2**16
+"""If more sweeps than this fit between checkpoints, the model is small enough to need none."""
+_SWEEPS_PER_ITERATION = {
+    Solver.value_iteration: 1,
+    Solver.gauss_seidel: 4,
+    Solver.modified_policy_iteration: 8,
+    Solver.policy_iteration: 128,
+    Solver.solve: 128,
+}
+"""About how many plain sweeps take as long as one iteration."""
 
 
 class _Progress(NamedTuple):
@@ -47,7 +39,7 @@ class _Progress(NamedTuple):
 
     solution: Solution
     length: int
-    """The iterations of its next stage, or 0 if it is over."""
+    """The iterations of its next stretch, or 0 if it is over."""
 
 
 def run(
@@ -68,81 +60,72 @@ def run(
         model = source.build(request.parameters)
     mdp = jaxdp.shard(model.mdp) if shard else model.mdp
 
-    folder, last = None, None
+    folder, earlier = None, Earlier(False, 0, [])
     if out is not None:
         labels = repr((model.states, model.actions))
         job = fingerprint(repr(request._replace(model="")), model_digest(model.mdp), labels)
         folder = Folder(out, "solution.npz", solve_output.COMPANIONS, job)
-        last = _look_back(folder, mdp, overwrite, resumes=criterion.is_discounted)
-    begin = time.perf_counter()
-    if criterion.is_discounted:
-        solution = _solve(request, mdp, last, folder)
-    else:
-        solution = runtime.to_host(criterion.solve(request.solver, mdp, **limits))
+        earlier = folder.resume(lambda n: f"the state after {n:,} sweeps", overwrite=overwrite)
+    begin, solved = time.perf_counter(), None
+    if criterion.is_discounted and not earlier.is_finished:
+        solved = _solve_in_stretches(request, mdp, _restore(earlier, mdp), folder)
+    elif not earlier.is_finished:
+        solved = runtime.to_host(criterion.solve(request.solver, mdp, **limits))
     seconds = time.perf_counter() - begin
-    if runtime.is_leader():
+
+    def sum_up() -> bool:
+        solution = _as_solution(earlier.parts[0]) if solved is None else solved
         text = None
         if report and request.gamma is not None:
             text = jaxdp.solver_report(
                 model, request.gamma, solution, solver=request.solver.function, tol=request.tol
             )
         if folder is not None:
-            solve_output.write(folder, request._asdict(), model, solution, text, _arrays(solution))
+            solve_output.write(folder, request, model, solution, text, _as_arrays(solution))
         if as_json:
             solve_output.print_json(model, criterion, solution, text)
         else:
-            solve_output.summarise(
-                source, request._asdict(), model, solution, seconds, text, folder
-            )
-    return bool(solution.converged)
+            solve_output.summarise(source, request, model, solution, seconds, text)
+        return bool(solution.converged)
+
+    return conclude(sum_up, None if as_json else folder)
 
 
-def _arrays(solution: Solution) -> dict[str, Any]:
+def _as_arrays(solution: Solution) -> dict[str, Any]:
     return {name: array for name, array in vars(solution).items() if array is not None}
 
 
-def _look_back(
-    folder: Folder, mdp: jaxdp.MDP, overwrite: bool, *, resumes: bool
-) -> _Progress | None:
-    """The last state that an earlier run of this job reached."""
-    found: dict[str, Any] = {}
+def _as_solution(arrays: dict[str, Any]) -> Solution:
+    fields = {field.name for field in dataclasses.fields(Solution)}
+    return Solution(**{name: array for name, array in arrays.items() if name in fields})
 
-    def look() -> int:
-        folder.claim(overwrite=overwrite)
-        if resumes:
-            found.update(folder.finished() or folder.restore("latest") or {})
-        if found:
-            say(f"Continuing from {folder.path}, after {found['sweeps']:,} sweeps.", to_stderr=True)
-        return bool(found)
 
-    if not runtime.leader_decides(look):
+def _restore(earlier: Earlier, mdp: jaxdp.MDP) -> _Progress | None:
+    """The state that an earlier run reached, in every process."""
+    if not earlier.done:
         return None
     # The other processes offer arrays of the right shapes and types, for the leader to fill.
     real, whole = np.zeros((), mdp.dtype), np.zeros((), np.int32)
     blank = dict.fromkeys(("status", "iterations", "sweeps", "length"), whole)
     blank |= {"converged": whole > 0, "error_bound": real, "residual": real}
     blank |= {"value": np.tile(real, mdp.num_states), "policy": np.tile(whole, mdp.num_states)}
-    arrays = runtime.from_leader({name: found.get(name, x) for name, x in blank.items()})
-    length = int(arrays.pop("length"))
-    return _Progress(Solution(**arrays), length)
+    found = earlier.parts[-1] if earlier.parts else blank
+    arrays = runtime.from_leader({name: found[name] for name in blank})
+    return _Progress(_as_solution(arrays), int(arrays["length"]))
 
 
 def _first_length(request: Request, mdp: jaxdp.MDP) -> int | None:
-    """Iterations in the first stage, or None for a model so small that one stage is the run."""
-    sweeps = STAGE_WORK // mdp.work
-    if sweeps > 2**16:
+    """Iterations in the first stretch, or None if one stretch is to be the whole run."""
+    sweeps = CHECKPOINT_WORK // mdp.work
+    if sweeps > _LONGEST_STRETCH:
         return None
-    sweeps_each = {
-        Solver.value_iteration: 1,
-        Solver.gauss_seidel: 4,
-        Solver.modified_policy_iteration: 8,
-    }
-    return max(4, sweeps // sweeps_each.get(request.solver, 128))
+    return max(4, sweeps // _SWEEPS_PER_ITERATION[request.solver])
 
 
-def _solve(
+def _solve_in_stretches(
     request: Request, mdp: jaxdp.MDP, earlier: _Progress | None, folder: Folder | None
 ) -> Solution:
+    """Call the solver again and again, each time from where it stopped."""
     last, length = earlier or (None, _first_length(request, mdp))
     limit, done = request.max_iterations, 0 if last is None else int(last.sweeps)
     show = runtime.is_leader() and bool(length)
@@ -152,26 +135,27 @@ def _solve(
             is_last = (
                 length is None
                 or (left is not None and left <= length)
-                or (last is not None and last.sweeps >= MOST_STAGED_SWEEPS)
+                or (last is not None and last.sweeps >= _MOST_WATCHED_SWEEPS)
             )
             count = left if is_last else length
-            stage = request.solver.function(
+            new = request.solver.function(
                 mdp, request.gamma, tol=request.tol, init=last, max_iterations=count
             )
-            stage = runtime.to_host(stage)
-            bar.set_postfix_str(f"error bound {stage.error_bound:.2e}", refresh=False)
-            bar.update(int(stage.sweeps))
-            if is_last or stage.status != Status.MAX_ITERATIONS:
+            new = runtime.to_host(new)
+            bar.set_postfix_str(f"error bound {new.error_bound:.2e}", refresh=False)
+            bar.update(int(new.sweeps))
+            if is_last or new.status != Status.MAX_ITERATIONS:
                 length = 0
-            elif length and last is not None and not stage.error_bound < last.error_bound:
-                length *= 2  # The stage may have been too short for the solver to see a stall.
-            last = stage if last is None else _continued(last, stage)
-            if length and folder is not None and runtime.is_leader():
-                folder.checkpoint("latest", _arrays(last) | {"length": np.int32(length)})
+            elif length and last is not None and not new.error_bound < last.error_bound:
+                length *= 2  # The stretch may have been too short for the solver to see a stall.
+            last = new if last is None else _add_work(last, new)
+            if length and folder is not None:
+                state = _as_arrays(last) | {"length": np.int32(length)}
+                folder.checkpoint(0, int(last.sweeps), state)
     return last
 
 
-def _continued(last: Solution, stage: Solution) -> Solution:
-    """A stage, with the work that came before it."""
-    iterations, sweeps = last.iterations + stage.iterations, last.sweeps + stage.sweeps
-    return dataclasses.replace(stage, iterations=iterations, sweeps=sweeps)
+def _add_work(last: Solution, new: Solution) -> Solution:
+    """The new solution, with the work that came before it in its counts."""
+    iterations, sweeps = last.iterations + new.iterations, last.sweeps + new.sweeps
+    return dataclasses.replace(new, iterations=iterations, sweeps=sweeps)

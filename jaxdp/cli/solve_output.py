@@ -10,42 +10,36 @@ import numpy as np
 
 from jaxdp import Solution, Status, choose_method
 from jaxdp.cli import runtime
-from jaxdp.cli.criterion import Criterion
+from jaxdp.cli.criterion import Criterion, Request
 from jaxdp.cli.display import (
     describe,
     ends_of,
     model_facts,
     say,
     show_facts,
-    show_files,
     show_solution,
 )
 from jaxdp.cli.folder import Folder
 from jaxdp.cli.sources import Source
 from jaxdp.files.labelled import Labelled
-from jaxdp.files.writing import write_csv, write_text
+from jaxdp.files.writing import write_csv, write_picture, write_text
 from jaxdp.models.grid import GridMDP
 from jaxdp.report import AT_GAMMA_ONE, Report, start_value
 
 COMPANIONS = ("solution.csv", "solution.png", "report.md")
 
 
-def _criterion(request: dict[str, Any]) -> Criterion:
-    return Criterion(request["gamma"], request["horizon"])
-
-
 def summarise(
     source: Source,
-    request: dict[str, Any],
+    request: Request,
     model: Labelled,
     solution: Solution,
     seconds: float,
     report: Report | None,
-    folder: Folder | None,
 ) -> None:
     """Print the outcome for a person."""
-    mdp, status, solver = model.mdp, Status(int(solution.status)), request["solver"]
-    size, criterion = describe(mdp.num_states, mdp.num_actions), _criterion(request)
+    mdp, status, solver = model.mdp, Status(int(solution.status)), request.solver
+    size, criterion = describe(mdp.num_states, mdp.num_actions), request.criterion
     solution, aim = criterion.first(solution), criterion.describe(f"{criterion.gamma or 0:.16g}")
     method = choose_method(mdp).method if solver == "solve" else solver.replace("_", " ")
     facts = {
@@ -69,8 +63,6 @@ def summarise(
         show_solution(model, np.asarray(solution.value), np.asarray(solution.policy), criterion)
     if report is not None:
         say(f"\n{report}")
-    if folder is not None:
-        show_files(folder.files())
 
 
 def print_json(
@@ -121,7 +113,7 @@ def _columns(model: Labelled, criterion: Criterion, solution: Solution) -> dict[
 
 def write(
     folder: Folder,
-    request: dict[str, Any],
+    request: Request,
     model: Labelled,
     solution: Solution,
     report: Report | None,
@@ -135,17 +127,16 @@ def write(
         return
     written = [table, *[markdown] * (report is not None)]
     actions = np.asarray(model.actions)
-    criterion = _criterion(request)
+    criterion = request.criterion
     write_csv(table, _columns(model, criterion, solution))
     solution = criterion.first(solution)
     if isinstance(model.mdp, GridMDP) and not np.isnan(solution.value).all():
         # Only a picture needs matplotlib, which is slow to import.
         from jaxdp import plot  # noqa: PLC0415
-        from jaxdp.cli.pictures import write_picture  # noqa: PLC0415
 
         shows_ties = criterion.is_discounted and model.mdp.num_states <= 64**2
         gamma = criterion.gamma if shows_ties else None
-        title = f"{request['model']}, {criterion.describe()}"
+        title = f"{request.model}, {criterion.describe()}"
         draw = functools.partial(plot.grid, model.mdp, solution, gamma)
         written.append(write_picture(picture, {title: draw}))
-    folder.finish(request, arrays | {"states": model.states, "actions": actions}, written)
+    folder.finish(request._asdict(), arrays | {"states": model.states, "actions": actions}, written)

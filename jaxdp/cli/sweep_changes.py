@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxdp.cli.settings import spelled, spelled_entry
+from jaxdp.cli.names import spell_entry, spell_setting
 from jaxdp.cli.sweep_plan import Plan, Results
 
 PREFIX = "policy_changes/"
@@ -79,12 +79,12 @@ def _describe_line(plan: Plan, counts: np.ndarray, name: str, order: np.ndarray)
     line, ticks = counts[*at], (settings.axes[name][order] if settings.product else order).tolist()
     places = np.flatnonzero(line)
     listed = [
-        f"{spelled_entry(ticks[k - 1])} to {spelled_entry(ticks[k])} "
+        f"{spell_entry(ticks[k - 1])} to {spell_entry(ticks[k])} "
         f"({line[k]:,} state{'s' * int(line[k] > 1)})"
         for k in places[:MOST_LISTED]
     ]
     listed += [f"and {len(places) - MOST_LISTED:,} more"] * (len(places) > MOST_LISTED)
-    where = spelled({x: settings.axes[x].item(i) for x, i in zip(shown, at, strict=True)})
+    where = spell_setting({x: settings.axes[x].item(i) for x, i in zip(shown, at, strict=True)})
     return f"At {where}: " * bool(where) + ", ".join(listed)
 
 
@@ -94,5 +94,5 @@ def _describe_scatter(plan: Plan, optimal: np.ndarray) -> str:
     count = (optimal & optimal[middle]).any(-1).all(-1).sum()
     return (
         f"{count:,} of {len(optimal):,} settings share an optimal policy with "
-        f"{spelled(plan.settings[middle])}."
+        f"{spell_setting(plan.settings[middle])}."
     )

@@ -11,16 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdp import Status
 from jaxdp.cli import runtime, sweep_output
-from jaxdp.cli.config import SweepConfig
-from jaxdp.cli.display import say, show_files
-from jaxdp.cli.folder import Folder, fingerprint
-from jaxdp.cli.settings import Setting
+from jaxdp.cli.config import Setting, SweepConfig
+from jaxdp.cli.folder import Folder, conclude, fingerprint
 from jaxdp.cli.sources import Source
 from jaxdp.cli.sweep_changes import count_changes
 from jaxdp.cli.sweep_plan import Group, Plan, Results
-from jaxdp.cli.sweep_summary import summarise
 from jaxdp.core.progress import progress_bar
 from jaxdp.core.reductions import norm
 from jaxdp.sweeps.axes import check_axes
@@ -46,49 +42,22 @@ def run(config: SweepConfig, source: Source, out: Path, overwrite: bool) -> bool
     settings = config.model_dump_json(exclude={"show"}), plan.settings.labels
     job = fingerprint(settings, repr(plan.outlines))
     folder = Folder(out, "results.npz", sweep_output.COMPANIONS, job)
-    parts: list[Results] = []
-    earlier: Results = {}
-
-    def look_back() -> int:
-        folder.claim(overwrite=overwrite)
-        earlier.update(folder.finished() or {})
-        done = 0
-        while not earlier and (part := folder.restore(done)):
-            parts.append(part)
-            done += len(part["difference"])
-        return total + 1 if earlier else done
-
-    done = runtime.leader_decides(look_back)
-    if done > total:
-        return bool(runtime.leader_decides(lambda: _report(plan, folder, earlier, is_new=False)))
-    if done and runtime.is_leader():
-        say(
-            f"Continuing from a checkpoint: {done:,} of {total:,} settings are done.",
-            to_stderr=True,
-        )
+    earlier = folder.resume(lambda n: f"{n:,} of {total:,} settings are done", overwrite=overwrite)
+    if earlier.is_finished:
+        return conclude(lambda: sweep_output.summarise(plan, earlier.parts[0]), folder)
     facts = {"compile_seconds": np.array(0.0), "device": np.array(runtime.describe_devices())}
     begin = time.perf_counter()
-    parts += _checkpointed(_solve_from(done, plan, facts["compile_seconds"]), done, total, folder)
+    blocks = _solve_from(earlier.done, plan, facts["compile_seconds"])
+    parts = earlier.parts + _collect(blocks, earlier.done, total, folder)
     facts["solve_seconds"] = time.perf_counter() - begin - facts["compile_seconds"]
 
-    def conclude() -> int:
-        results = _assembled(plan, parts) | facts
+    def sum_up() -> bool:
+        results = _assemble(plan, parts) | facts
         results |= count_changes(plan, results)
         sweep_output.write(plan, folder, results)
-        return _report(plan, folder, results, is_new=True)
+        return sweep_output.summarise(plan, results)
 
-    return bool(runtime.leader_decides(conclude))
-
-
-def _report(plan: Plan, folder: Folder, results: Results, *, is_new: bool) -> bool:
-    """Print the outcome. Returns whether every setting converged, and the reference agrees."""
-    if not is_new:
-        note = f"{folder.path} already holds these results. Pass --overwrite to solve again.\n"
-        say(note, to_stderr=True)
-    agrees = summarise(plan, results)
-    show_files(folder.files())
-    statuses = [results[f"{solver}/status"] for solver in plan.config.solvers]
-    return agrees and bool(np.equal(statuses, Status.CONVERGED).all())
+    return conclude(sum_up, folder)
 
 
 def _solve_one(plan: Plan, fixed: Setting, /, **traced: Any) -> dict[str, Any]:
@@ -144,10 +113,8 @@ def _solve_from(done: int, plan: Plan, compile_seconds: np.ndarray) -> Iterator[
             yield jax.tree.unflatten(jax.tree.structure(program.outputs), columns)
 
 
-def _checkpointed(
-    blocks: Iterator[Results], done: int, total: int, folder: Folder
-) -> list[Results]:
-    """In the leader, all these blocks. A checkpoint is named by the settings done before it."""
+def _collect(blocks: Iterator[Results], done: int, total: int, folder: Folder) -> list[Results]:
+    """Run through these blocks, with a progress bar and checkpoints. Only the leader keeps them."""
     parts: list[Results] = []
     saved, unsaved_from, saved_at = 0, done, time.monotonic()
     first = list(itertools.islice(blocks, 1))  # The bar's pace should not count the compiling.
@@ -159,12 +126,12 @@ def _checkpointed(
                 continue
             parts.append(part)
             if time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
-                folder.checkpoint(unsaved_from, {x: _joined(parts[saved:], x) for x in part})
+                folder.checkpoint(unsaved_from, done, {x: _join(parts[saved:], x) for x in part})
                 saved, unsaved_from, saved_at = len(parts), done, time.monotonic()
     return parts
 
 
-def _joined(parts: list[Results], name: str) -> np.ndarray:
+def _join(parts: list[Results], name: str) -> np.ndarray:
     """One result of all these parts, padded to the largest model."""
     arrays = [part[name] for part in parts]
     sizes = [max(lengths) for lengths in zip(*(x.shape[1:] for x in arrays), strict=True)]
@@ -175,12 +142,11 @@ def _joined(parts: list[Results], name: str) -> np.ndarray:
     return whole
 
 
-def _assembled(plan: Plan, parts: list[Results]) -> Results:
+def _assemble(plan: Plan, parts: list[Results]) -> Results:
     """The results with the axes in front."""
     numbers = [group.numbers for group in plan.groups]
     order = np.argsort(np.concatenate(numbers)) if len(numbers) > 1 else slice(None)
-    names = [name for name in parts[0] if name not in ("format_version", "fingerprint")]
-    flat = {name: _joined(parts, name)[order] for name in names}
+    flat = {name: _join(parts, name)[order] for name in parts[0]}
     if not plan.has_one_labelling:
         flat["group"] = np.repeat(np.arange(len(numbers)), list(map(len, numbers)))[order]
     return {name: x.reshape(plan.settings.shape + x.shape[1:]) for name, x in flat.items()}

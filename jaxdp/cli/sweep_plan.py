@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdp.cli.config import SweepConfig
+from jaxdp.cli.config import Setting, Settings, SweepConfig
 from jaxdp.cli.criterion import Criterion
 from jaxdp.cli.folder import model_digest, probe
 from jaxdp.cli.names import Solver, plain_name
-from jaxdp.cli.settings import Setting, Settings
 from jaxdp.cli.sources import Source
 from jaxdp.core.checks import is_traced
 from jaxdp.core.solution import Solution

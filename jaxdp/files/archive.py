@@ -25,8 +25,7 @@ from jaxdp import models
 from jaxdp.builders.transitions import build
 from jaxdp.core.checks import check_memory, check_size, on_device
 from jaxdp.core.pytrees import STATIC
-from jaxdp.files.labelled import Labelled
-from jaxdp.files.listing import kind_of, transitions_of
+from jaxdp.files.labelled import Labelled, kind_of, transitions_of
 from jaxdp.files.writing import write_arrays
 from jaxdp.textbook.model import MDP
 

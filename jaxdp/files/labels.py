@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,19 @@ from jaxdp.files.header import NUMBER
 _NUMBER = re.compile(NUMBER)
 _WHOLE = re.compile(r"[+-]?[0-9]{1,18}(\.0*)?")
 _PADDED = re.compile(r"[+-]?0[0-9].*|.*\.[0-9]*[1-9]0+")
+
+
+class Names(NamedTuple):
+    """The labels of a model."""
+
+    states: list[Any]
+    actions: list[Any]
+
+    def describe(self, state: int, action: int | None = None, next_state: int | None = None) -> str:
+        """Name a state, a pair or a transition in a message."""
+        text = f"state {self.states[state]!r}"
+        text += "" if action is None else f", action {self.actions[action]!r}"
+        return text + ("" if next_state is None else f", next_state {self.states[next_state]!r}")
 
 
 def read_labels(*columns: tuple[Cells, str]) -> tuple[list[Any], list[np.ndarray]]:
@@ -63,13 +76,15 @@ def _match(columns: Sequence[list[str]]) -> list[list[str]]:
         respelled: dict[str, str] = {}
         for number, texts in groups.items():
             earlier = known[number]
-            respelled |= {text: _respelled(text, texts, earlier, is_fixed) for text in texts}
+            respelled |= {text: _respell_setting(text, texts, earlier, is_fixed) for text in texts}
             earlier += {respelled[text] for text in texts}.difference(earlier)
         named.append([respelled.get(text, text) for text in column])
     return named
 
 
-def _respelled(text: str, beside: list[str], earlier: list[str], is_fixed: dict[str, bool]) -> str:
+def _respell_setting(
+    text: str, beside: list[str], earlier: list[str], is_fixed: dict[str, bool]
+) -> str:
     """`beside` and `earlier` spell the same number, in this column and in those before it."""
     if text in earlier or not earlier:
         return text

@@ -10,8 +10,7 @@ import numpy as np
 from jaxdp.core.checks import MAX_STATES, is_traced
 from jaxdp.files.archive import read_archive, write_archive
 from jaxdp.files.labelled import Labelled
-from jaxdp.files.table_reader import read_table
-from jaxdp.files.table_writer import write_table
+from jaxdp.files.table import read_table, write_table
 from jaxdp.textbook.model import MDP
 
 

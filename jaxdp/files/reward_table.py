@@ -1,11 +1,58 @@
 """Rewards from a table of their own: by state, by state and action, or by transition."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from jaxdp.files.cells import Cells
+from jaxdp.files.labels import Names
+from jaxdp.models.outcomes import Transitions
 
-def look_up(
+
+class RewardTable(NamedTuple):
+    """A table of rewards."""
+
+    cells: Cells
+    paid: np.ndarray
+    pay_terminal: bool | None
+
+
+def add_rewards(
+    entries: Transitions, listed: list[np.ndarray], rewards: RewardTable, names: Names
+) -> Transitions:
+    """The transitions with their rewards. No reward in the second table is dropped silently."""
+    paid, keys = rewards.paid, entries[: len(listed)]
+    reward, unused = _look_up(listed, paid, keys, names.describe)
+    entries = entries._replace(reward=reward)
+    is_known = np.isin(listed[0], np.r_[entries.state, entries.next_state])
+    is_lost = unused & (paid != 0) & ((paid != -np.inf) | (len(listed) == 1))
+    if len(listed) > 1:
+        is_known &= np.isin(listed[1], entries.action)
+    for row in np.flatnonzero(~is_known | is_lost & (len(listed) > 1))[:1]:
+        raise ValueError(
+            f"the table of rewards has a row for {names.describe(*(x[row] for x in listed))}, "
+            "but the table of transitions has none"
+        )
+    if not is_lost.any() or rewards.pay_terminal is False:
+        return entries
+    if rewards.pay_terminal is None:
+        if (paid == paid[0]).all():  # A cost for each step, which says nothing about the ends.
+            return entries
+        row = int(is_lost.argmax())
+        raise ValueError(
+            f"{names.describe(listed[0][row])} is terminal but has the reward {paid[row]:g}; pass "
+            "pay_terminal=True to pay it as the episode ends, or False to drop it"
+        )
+    ends, rows = np.unique(listed[0][is_lost], return_index=True)
+    ones = np.ones_like(ends)
+    last_steps = Transitions(ends, 0 * ones, ends, ones, paid[is_lost][rows], ones > 0)
+    if entries.done is None:
+        entries = entries._replace(done=np.zeros(len(reward), bool))
+    return Transitions(*map(np.concatenate, zip(entries, last_steps, strict=True)))
+
+
+def _look_up(
     listed: Sequence[np.ndarray],
     rewards: np.ndarray,
     wanted: Sequence[np.ndarray],

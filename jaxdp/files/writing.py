@@ -62,6 +62,29 @@ def _as_text(cell: Any) -> Any:
     return "'" + cell if isinstance(cell, str) and re.match(FORMULA, cell) else cell
 
 
+def write_picture(
+    path: Path, panels: Mapping[str, Any], size: tuple[float, float] = (5.6, 4.4)
+) -> Path:
+    """Write titled panels side by side. Each is drawn by a function that takes `ax`."""
+    # Importing jaxdp loads no plotting library.
+    from matplotlib.backends.backend_agg import FigureCanvasAgg  # noqa: PLC0415
+    from matplotlib.figure import Figure  # noqa: PLC0415
+    from matplotlib.layout_engine import ConstrainedLayoutEngine  # noqa: PLC0415
+
+    figure = Figure(figsize=(size[0] * len(panels), size[1]), dpi=130, layout="constrained")
+    FigureCanvasAgg(figure)
+    row = figure.subplots(1, len(panels), squeeze=False)[0]
+    for ax, (title, draw) in zip(row, panels.items(), strict=True):
+        draw(ax=ax)
+        ax.set_title(printable(title), parse_math=False)
+    # Left to `savefig`, the layout would cost a second drawing of everything.
+    ConstrainedLayoutEngine().execute(figure)
+    figure.set_layout_engine(None)
+    with whole(path) as scratch:
+        figure.savefig(scratch)
+    return path
+
+
 def printable(text: Any) -> str:
     """Text with its control characters spelled out, so that it cannot drive a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))

@@ -98,3 +98,14 @@ def test_keys_that_do_not_apply_are_refused(command, text, message):
     status, _, err = command("sweep", "c.toml")
     assert status == 2
     assert message in err
+
+
+@pytest.mark.one_in(3)
+@pytest.mark.parametrize("criterion", [("--horizon", 2), ("--average",), ("--gamma", 0.5)])
+def test_a_finished_solve_is_printed_again_and_left_alone(command, criterion):
+    job = "solve", "forest", *criterion, "--json", "--out", "o"
+    first = command(*job)
+    written = Path("o/solution.npz").stat().st_mtime_ns
+    status, out, err = command(*job)
+    assert (status, out, "already holds" in err) == (0, first[1], True)
+    assert Path("o/solution.npz").stat().st_mtime_ns == written

@@ -28,9 +28,9 @@ import time
 from jaxdp.cli import folder, main, sweep_job
 sweep_job.CHECKPOINT_SECONDS = 0
 write = folder.Folder.checkpoint
-def checkpoint(self, name, arrays):
-    write(self, name, arrays)
-    time.sleep(600 if name else 0)
+def checkpoint(self, begin, end, arrays):
+    write(self, begin, end, arrays)
+    time.sleep(600 if begin else 0)
 folder.Folder.checkpoint = checkpoint
 main.main()
 """

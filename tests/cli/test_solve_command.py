@@ -63,7 +63,7 @@ def test_exit_status(command, arguments, expected, message):
 
 
 def test_an_interrupted_solve_continues_to_the_same_result(command, monkeypatch):
-    monkeypatch.setattr(solve_job, "STAGE_WORK", 10 * jaxdp.envs.gridworld().work)
+    monkeypatch.setattr(solve_job, "CHECKPOINT_WORK", 10 * jaxdp.envs.gridworld().work)
     job = (
         "solve",
         "gridworld",
@@ -78,8 +78,8 @@ def test_an_interrupted_solve_continues_to_the_same_result(command, monkeypatch)
     assert command(*job, "whole")[0] == 0
     checkpoint = Folder.checkpoint
 
-    def interrupt(folder, name, arrays):
-        checkpoint(folder, name, arrays)
+    def interrupt(folder, begin, end, arrays):
+        checkpoint(folder, begin, end, arrays)
         if arrays["sweeps"] == 20:
             raise KeyboardInterrupt
 
@@ -114,8 +114,8 @@ def test_a_files_ends_are_named_and_gamma_one_states_its_guarantee(command):
     assert result["value"] == pytest.approx([-4, -6, 0])
 
 
-def test_short_stages_lengthen_until_the_solver_sees_its_own_stall(command, monkeypatch):
-    monkeypatch.setattr(solve_job, "STAGE_WORK", 1)
+def test_short_stretches_lengthen_until_the_solver_sees_its_own_stall(command, monkeypatch):
+    monkeypatch.setattr(solve_job, "CHECKPOINT_WORK", 1)
     job = "gridworld", "--set", "slip=0.6", "--solver", "value_iteration", "--gamma", 0.99
     status, out, _ = command("solve", *job, "--tol", 1e-30, "--json")
     result = json.loads(out)

@@ -163,8 +163,8 @@ def test_an_axis_that_changes_shapes_is_padded_and_can_be_resumed(command, monke
     )
     checkpoint = Folder.checkpoint
 
-    def interrupt(folder, name, arrays):
-        checkpoint(folder, name, arrays)
+    def interrupt(folder, begin, end, arrays):
+        checkpoint(folder, begin, end, arrays)
         if arrays["value_iteration/value"].shape[1] == 8:
             raise KeyboardInterrupt
 

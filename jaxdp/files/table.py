@@ -1,20 +1,21 @@
-"""A model from a table with one row for each transition."""
+"""Models as tables with one row for each transition, in CSV or Parquet."""
 
 import contextlib
 import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from jaxdp.builders.transitions import build, check_pairs
 from jaxdp.core.checks import check_size, sum_tolerance
 from jaxdp.files.cells import Cells, open_cells
-from jaxdp.files.labelled import Labelled
-from jaxdp.files.labels import read_labels
-from jaxdp.files.reward_table import look_up
+from jaxdp.files.labelled import Labelled, transitions_of
+from jaxdp.files.labels import Names, read_labels
+from jaxdp.files.reward_table import RewardTable, add_rewards
+from jaxdp.files.writing import whole, write_csv
 from jaxdp.models.outcomes import Transitions
 
 _COLUMNS = {
@@ -39,18 +40,6 @@ _LIKE_DONE = re.compile(
 )
 
 
-class _Names(NamedTuple):
-    """The labels of a model."""
-
-    states: list[Any]
-    actions: list[Any]
-
-    def describe(self, state: int, action: int | None = None, next_state: int | None = None) -> str:
-        text = f"state {self.states[state]!r}"
-        text += "" if action is None else f", action {self.actions[action]!r}"
-        return text + ("" if next_state is None else f", next_state {self.states[next_state]!r}")
-
-
 def read_table(
     path: Path, max_states: int, rewards: Path | None = None, pay_terminal: bool | None = None
 ) -> Labelled:
@@ -60,7 +49,7 @@ def read_table(
         cells = stack.enter_context(open_cells(path, _COLUMNS, required))
         _check_columns(cells)
         if rewards is None:
-            return _model(cells, max_states)
+            return _build_model(cells, max_states)
         if "reward" in cells.names:
             raise ValueError(
                 "it has a reward column, and a table of rewards is given too; keep one"
@@ -74,15 +63,7 @@ def read_table(
             for key in set(_KEYS) & set(other.names):
                 other.require(key)
             (paid,) = other.numbers(column)
-        return _model(cells, max_states, _Rewards(other, paid, pay_terminal))
-
-
-class _Rewards(NamedTuple):
-    """A table of rewards."""
-
-    cells: Cells
-    paid: np.ndarray
-    pay_terminal: bool | None
+        return _build_model(cells, max_states, RewardTable(other, paid, pay_terminal))
 
 
 @contextlib.contextmanager
@@ -109,7 +90,7 @@ def _check_columns(cells: Cells) -> None:
             )
 
 
-def _model(cells: Cells, max_states: int, rewards: _Rewards | None = None) -> Labelled:
+def _build_model(cells: Cells, max_states: int, rewards: RewardTable | None = None) -> Labelled:
     tables = [cells] if rewards is None else [cells, rewards.cells]
 
     def labels(*names: str) -> tuple[list[Any], dict[tuple[Cells, str], np.ndarray]]:
@@ -121,7 +102,7 @@ def _model(cells: Cells, max_states: int, rewards: _Rewards | None = None) -> La
     check_size(len(states), max_states)
     actions, action_places = labels("action")
     places |= action_places
-    names = _Names(states, actions)
+    names = Names(states, actions)
     state, action, next_state = (places[cells, name] for name in _KEYS)
     check_pairs(len(states), len(actions), len(state), max_states)
     has_rows = np.bincount(state, minlength=len(states)) > 0
@@ -129,18 +110,18 @@ def _model(cells: Cells, max_states: int, rewards: _Rewards | None = None) -> La
     numeric = [name for name in ("probability", "reward", "start") if name in cells.names]
     numbers = dict(zip(numeric, cells.numbers(*numeric), strict=True))
     done = cells.flags("done") if "done" in cells.names else None
-    start = _start(names, state, numbers["start"]) if "start" in numbers else None
-    chances = _without_rounding(cells, state * len(actions) + action, numbers["probability"])
+    start = _read_start(names, state, numbers["start"]) if "start" in numbers else None
+    chances = _undo_rounding(cells, state * len(actions) + action, numbers["probability"])
     entries = Transitions(state, action, next_state, chances, numbers.get("reward"), done)
     if rewards is not None:
         listed = [places[rewards.cells, name] for name in _KEYS if name in rewards.cells.names]
-        entries = _with_rewards(entries, listed, rewards, names)
-    terminal = _terminal(cells, entries, names) if "state_is_terminal" in cells.names else None
+        entries = add_rewards(entries, listed, rewards, names)
+    terminal = _read_terminal(cells, entries, names) if "state_is_terminal" in cells.names else None
     mdp = build(entries, len(states), len(actions), start, max_states, names.describe, terminal)
     return Labelled(mdp, states, actions)
 
 
-def _without_rounding(cells: Cells, pair: np.ndarray, chances: np.ndarray) -> np.ndarray:
+def _undo_rounding(cells: Cells, pair: np.ndarray, chances: np.ndarray) -> np.ndarray:
     """Scale each pair's probabilities to sum to 1, if their printed digits explain the gap."""
     totals, counts = np.bincount(pair, chances), np.bincount(pair)
     slack = counts * np.finfo(float).eps  # Reading and adding the numbers rounds them too.
@@ -157,7 +138,7 @@ def _without_rounding(cells: Cells, pair: np.ndarray, chances: np.ndarray) -> np
     return chances / np.where(is_rounded, totals, 1)[pair]
 
 
-def _terminal(cells: Cells, entries: Transitions, names: _Names) -> np.ndarray:
+def _read_terminal(cells: Cells, entries: Transitions, names: Names) -> np.ndarray:
     """The states without rows, and those whose rows all say that they are terminal."""
     marked = cells.flags("state_is_terminal")
     is_marked = np.zeros(len(entries.state), bool)
@@ -172,7 +153,7 @@ def _terminal(cells: Cells, entries: Transitions, names: _Names) -> np.ndarray:
     return terminal
 
 
-def _start(names: _Names, state: np.ndarray, chances: np.ndarray) -> np.ndarray:
+def _read_start(names: Names, state: np.ndarray, chances: np.ndarray) -> np.ndarray:
     start = np.zeros(len(names.states))
     start[state] = chances
     for row in np.flatnonzero(start[state] != chances)[:1]:
@@ -181,40 +162,6 @@ def _start(names: _Names, state: np.ndarray, chances: np.ndarray) -> np.ndarray:
             f"{names.states[state[row]]!r}"
         )
     return start
-
-
-def _with_rewards(
-    entries: Transitions, listed: list[np.ndarray], rewards: _Rewards, names: _Names
-) -> Transitions:
-    """The transitions with their rewards. No reward in the second table is dropped silently."""
-    paid, keys = rewards.paid, entries[: len(listed)]
-    reward, unused = look_up(listed, paid, keys, names.describe)
-    entries = entries._replace(reward=reward)
-    is_known = np.isin(listed[0], np.r_[entries.state, entries.next_state])
-    is_lost = unused & (paid != 0) & ((paid != -np.inf) | (len(listed) == 1))
-    if len(listed) > 1:
-        is_known &= np.isin(listed[1], entries.action)
-    for row in np.flatnonzero(~is_known | is_lost & (len(listed) > 1))[:1]:
-        raise ValueError(
-            f"the table of rewards has a row for {names.describe(*(x[row] for x in listed))}, "
-            "but the table of transitions has none"
-        )
-    if not is_lost.any() or rewards.pay_terminal is False:
-        return entries
-    if rewards.pay_terminal is None:
-        if (paid == paid[0]).all():  # A cost for each step, which says nothing about the ends.
-            return entries
-        row = int(is_lost.argmax())
-        raise ValueError(
-            f"{names.describe(listed[0][row])} is terminal but has the reward {paid[row]:g}; pass "
-            "pay_terminal=True to pay it as the episode ends, or False to drop it"
-        )
-    ends, rows = np.unique(listed[0][is_lost], return_index=True)
-    ones = np.ones_like(ends)
-    last_steps = Transitions(ends, 0 * ones, ends, ones, paid[is_lost][rows], ones > 0)
-    if entries.done is None:
-        entries = entries._replace(done=np.zeros(len(reward), bool))
-    return Transitions(*map(np.concatenate, zip(entries, last_steps, strict=True)))
 
 
 def _check_ends(states: list[Any], has_rows: np.ndarray) -> None:
@@ -240,3 +187,40 @@ def _check_ends(states: list[Any], has_rows: np.ndarray) -> None:
                 f"next_state {states[s]!r} has no rows of its own, and differs from state {twin!r} "
                 "only in letter case, a full stop or characters that look alike; spell both one way"
             )
+
+
+def write_table(path: Path, labelled: Labelled) -> None:
+    """Write CSV or Parquet."""
+    mdp = labelled.mdp
+    entries, start = transitions_of(mdp), np.asarray(mdp.start)
+    # A terminal state needs a row only if nothing else would name it, or to carry its start.
+    is_named = np.bincount(entries.next_state[~entries.done], minlength=mdp.num_states) > 0
+    is_silent = np.asarray(mdp.terminal) & is_named & (start == 0)
+    keep = ~is_silent[entries.state]
+    state, action, next_state, probability, reward, done = (x[keep] for x in entries)
+
+    states, actions = np.asarray(labelled.states), np.asarray(labelled.actions)
+    columns = {
+        "state": states[state],
+        "action": actions[action],
+        "next_state": states[next_state],
+        "probability": probability,
+        "reward": reward,
+    }
+    if done.any():
+        columns["done"] = done
+    if (is_terminal := np.asarray(mdp.terminal)[state]).any():
+        columns["state_is_terminal"] = is_terminal
+    if start[0] != 1 or (states != np.sort(states)).any():
+        columns["start"] = start[state]
+    order = np.lexsort((action, state))
+    columns = {name: column[order] for name, column in columns.items()}
+    if path.suffix.lower() == ".csv":
+        write_csv(path, columns)
+        return
+    import duckdb  # noqa: PLC0415, importing jaxdp loads no table library
+
+    with whole(path) as scratch, duckdb.connect() as database:
+        plain = {k: x.astype(object) if x.dtype.kind == "U" else x for k, x in columns.items()}
+        database.register("model", plain)
+        database.table("model").write_parquet(str(scratch))
