@@ -54,14 +54,14 @@ def slope_noise(mdp: MDP, gains: Array, size: Array) -> Array:
 
 
 def evaluate_chain(
-    chain: MDP, classes: Classes, rewards: Array, active: Array
+    chain: MDP, classes: Classes, rewards: Array, active: Array, durations: Array | None = None
 ) -> tuple[Value, Array]:
     """A chain's value under these rewards, and the sweeps that it took."""
 
     def solve(system: linear.System, steps: Array) -> linear.Solved:
         return linear.solve(system, steps=steps, active=active)
 
-    value, sweeps = evaluate(chain, classes, rewards, solve)
+    value, sweeps = evaluate(chain, classes, rewards, solve, durations=durations)
     return Value(*(jnp.where(chain.terminal, 0, x) for x in value)), sweeps
 
 

@@ -1,11 +1,11 @@
 """A chain's gains and bias, by linear solves that all have one matrix.
 
 The long-run mean of a quantity in a closed class is its sum over one round trip from the head,
-divided by the length of that trip. A transient state has the mean of the classes that it ends in.
+divided by the time of that trip. A transient state has the mean of the classes that it ends in.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -34,18 +34,34 @@ def until(chain: MDP, states: Array, rewards: Array) -> System:
     return System(chain, Discount.none(chain.dtype), rewards).stopped(states)
 
 
+class _Totals(NamedTuple):
+    """The solutions of the linear systems, `[S]` each. Most are sums on the way to a head."""
+
+    steps: Array
+    time: Array
+    reward: Array
+    gain_ahead: Array
+    """The mean gain of the classes that a state ends in, less any gain that all of them share."""
+    excess: Array
+    """The sum of the rewards beyond the gains. It differs from the bias by its long-run mean."""
+    summed_excess: Array
+    excess_ahead: Array
+
+
 def evaluate(
     chain: MDP,
     classes: Classes,
     rewards: Array,
     solve: Solver,
     *,
+    durations: Array | None = None,
     with_bias: bool = True,
     smooth: bool = False,
 ) -> tuple[Value, Array]:
     """The value and the sweeps. With `smooth`, it is differentiable by the probabilities too."""
     is_head, is_recurrent = classes.is_head, classes.is_recurrent
     ones, ending = jnp.ones_like(rewards), chain.ending[0]
+    times = ones if durations is None else durations
     # No round trip passes a transient state, whose own totals may be too large to hold. But one
     # will as soon as a probability of 0 grows, so a derivative needs those totals too.
     is_counted = is_recurrent | smooth
@@ -53,9 +69,10 @@ def evaluate(
     def on_the_way(x: Array, states: Array | bool = True) -> Array:
         return jnp.where(states & ~is_head, x, 0)
 
-    def in_classes(x: Array, total: Array, steps: Array) -> tuple[Array, Array]:
+    def in_classes(x: Array, total: Array, found: _Totals) -> tuple[Array, Array]:
         """Each class's mean of x, and that mean if all states share it, which saves a solve."""
-        means = classes.spread((x + chain.expect(total)[0]) / (1 + chain.expect(steps)[0]))
+        trip = times + chain.expect(found.steps if durations is None else found.time)[0]
+        means = classes.spread((x + chain.expect(total)[0]) / jnp.where(is_head, trip, 1))
         frozen = lax.stop_gradient(means)
         fall, high = peaks(*(jnp.where(is_recurrent, y, -jnp.inf) for y in (-frozen, frozen)))
         return means, jnp.where(~(ending > 0).any() & (high == -fall), high, 0)
@@ -63,36 +80,38 @@ def evaluate(
     def on_arrival(means: Array, shared: Array) -> Array:
         return jnp.where(is_head, means - shared, -ending * shared)
 
-    def everywhere(means: Array, shared: Array, arriving: Array) -> Array:
-        return jnp.where(is_recurrent, means, shared + arriving)
+    def everywhere(means: Array, shared: Array, ahead: Array) -> Array:
+        return jnp.where(is_recurrent, means, shared + ahead)
 
-    def gains(steps: Array, total: Array, arriving: Array, *_: Array) -> Array:
-        return everywhere(*in_classes(rewards, total, steps), arriving)
+    def gains(found: _Totals) -> Array:
+        return everywhere(*in_classes(rewards, found.reward, found), found.gain_ahead)
 
-    # Each right-hand side is made from the solutions before it. The first three give the gains.
-    # The others give the excess of the rewards over the gains, and its own long-run mean.
-    sides: list[Callable[..., Array]] = [
-        lambda *_: on_the_way(ones, is_counted | with_bias),
-        lambda *_: on_the_way(rewards, is_counted),
-        lambda steps, total, *_: on_arrival(*in_classes(rewards, total, steps)),
-        lambda *earlier: on_the_way(rewards - gains(*earlier)),
-        lambda *earlier: on_the_way(earlier[3], is_counted),
-        lambda *earlier: on_arrival(*in_classes(earlier[3], earlier[4], earlier[0])),
-    ][: 6 if with_bias else 3]
+    def mean_excess(found: _Totals) -> tuple[Array, Array]:
+        return in_classes(times * found.excess, found.summed_excess, found)
 
-    def solve_next(found: Array, turn: Array) -> tuple[Array, tuple[Array, Array]]:
-        system = until(chain, is_head, lax.switch(turn, sides, *found))
-        x, ok, sweeps = solve(system, norm(lax.stop_gradient(found[0])))
-        return lax.dynamic_update_index_in_dim(found, x, turn, 0), (ok, sweeps)
+    # The right-hand side for each of the totals, which is made from those before it.
+    sides: list[Callable[[_Totals], Array]] = [
+        lambda _: on_the_way(ones, is_counted | with_bias),
+        lambda _: on_the_way(times, is_counted),
+        lambda _: on_the_way(rewards, is_counted),
+        lambda found: on_arrival(*in_classes(rewards, found.reward, found)),
+        lambda found: on_the_way(rewards - times * gains(found)),
+        lambda found: on_the_way(times * found.excess, is_counted),
+        lambda found: on_arrival(*mean_excess(found)),
+    ][: None if with_bias else _Totals._fields.index("excess")]
+
+    def solve_next(rows: Array, turn: Array) -> tuple[Array, Any]:
+        system = until(chain, is_head, lax.switch(turn, sides, _Totals(*rows)))
+        x, ok, sweeps = solve(system, norm(lax.stop_gradient(rows[0])))
+        return lax.dynamic_update_index_in_dim(rows, x, turn, 0), (ok, sweeps)
 
     # As a loop, the linear solver is compiled once. Every solve after the first is told the steps.
-    # The derivative of the steps is such a solve, so for its sake they are found twice.
-    turns = jnp.array([0] * smooth + list(range(len(sides))), jnp.int32)
-    nothing = jnp.zeros((len(sides), len(ones)), ones.dtype)
-    found, (ok, sweeps) = lax.scan(solve_next, nothing, turns)
-    steps, bias = found[0], jnp.zeros_like(ones)
-    if with_bias:
-        excess, total, arriving = found[3:]
-        bias = excess - everywhere(*in_classes(excess, total, steps), arriving)
-    steps = jnp.where(ok.all(), steps, jnp.inf)
-    return Value(gains(*found), bias, steps), sweeps.sum(dtype=jnp.int32)
+    # The derivative of the steps is such a solve, so where it is needed they are found twice.
+    second = [1] if durations is not None else [0] if smooth else []
+    turns = jnp.array([0, *second, *range(2, len(sides))], jnp.int32)
+    nothing = jnp.zeros((len(_Totals._fields), len(ones)), ones.dtype)
+    rows, (ok, sweeps) = lax.scan(solve_next, nothing, turns)
+    found = _Totals(*rows)
+    bias = found.excess - everywhere(*mean_excess(found), found.excess_ahead)
+    steps = jnp.where(ok.all(), found.steps, jnp.inf)
+    return Value(gains(found), bias, steps), sweeps.sum(dtype=jnp.int32)

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdp.models.entries import Entries
+from jaxdp.models.scaled import Stopped
 from jaxdp.models.sparse import gather
-from jaxdp.models.stopping import Stopped
 from jaxdp.textbook.chain import System
 from jaxdp.textbook.model import MDP
 

@@ -1,24 +1,19 @@
 """A model whose discount depends on the state and the action."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array
 
 from jaxdp.core.pytrees import model
 from jaxdp.core.reductions import pick, roundoff
-from jaxdp.models.entries import Entries
 from jaxdp.models.outcomes import Outcomes
-from jaxdp.textbook.model import MDP, View
-
-_DISCOUNT_ROUNDINGS = 4
-"""A factor and its complement are rounded as they are stored, and then multiply or add."""
+from jaxdp.models.scaled import SCALING_ROUNDINGS, Scaled
+from jaxdp.textbook.model import MDP
 
 
 @model
-class Discounted(View):
+class Discounted(Scaled):
     """To a solver, but not to a sampler, the share that a factor takes is a chance of ending."""
 
     factors: Array
@@ -26,6 +21,10 @@ class Discounted(View):
     complements: Array
     """`1 - factors`, taken before they were rounded to the model's precision."""
     is_valid: Array
+
+    @property
+    def chances(self) -> tuple[Array, Array]:
+        return self.factors, self.complements
 
     @property
     def valid(self) -> Array:
@@ -49,11 +48,7 @@ class Discounted(View):
 
     @property
     def relative_error(self) -> Array | float:
-        return self.mdp.relative_error + _DISCOUNT_ROUNDINGS * roundoff(self.start)
-
-    @property
-    def ending(self) -> Array:
-        return jnp.where(self.terminal[None], 1, self.complements + self.factors * self.mdp.ending)
+        return self.mdp.relative_error + SCALING_ROUNDINGS * roundoff(self.start)
 
     def reward_range(self) -> tuple[Array, Array]:
         return self.mdp.reward_range()
@@ -61,22 +56,12 @@ class Discounted(View):
     def expect(self, value: Array) -> Array:
         return self.factors * self.mdp.expect(value)
 
-    def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
-        return self.factors * self.mdp.drift(value, through)
-
     def drift_at(self, state: Array, value: Array) -> Array:
         return self.factors[:, state] * self.mdp.drift_at(state, value)
-
-    def largest(self, value: Array) -> Array:
-        return jnp.where(self.factors > 0, self.mdp.largest(value), -jnp.inf)
 
     def successors_of(self, state: Array) -> tuple[Array, Array]:
         successors, chances = self.mdp.successors_of(state)
         return successors, self.factors[:, state, None] * chances
-
-    def entries(self) -> Entries | None:
-        entries = self.mdp.entries()
-        return entries and entries.scaled(self.factors[0])
 
     def restrict(self, action: Array) -> MDP | None:
         if (chain := self.mdp.restrict(action)) is None:

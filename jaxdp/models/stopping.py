@@ -12,35 +12,9 @@ from jax import Array, lax
 from jaxdp.core.control import any_lane
 from jaxdp.core.pytrees import model
 from jaxdp.core.reductions import anywhere, pick, top
-from jaxdp.models.entries import Entries
+from jaxdp.models.scaled import Stopped
 from jaxdp.textbook.chain import follow
 from jaxdp.textbook.model import MDP, View
-
-
-def _mean(mdp: MDP, value: Array) -> Array:
-    return (1 - mdp.ending) * value[None] + mdp.drift(value)
-
-
-@model
-class Stopped(View):
-    """A chain that ends after a step from any of some states."""
-
-    states: Array
-    rewards: Array
-
-    @property
-    def ending(self) -> Array:
-        return jnp.where(self.states[None], 1, self.mdp.ending)
-
-    def expect(self, value: Array) -> Array:
-        return _mean(self, value)
-
-    def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
-        return jnp.where(self.states[None], 0, self.mdp.drift(value, through))
-
-    def entries(self) -> Entries | None:
-        entries = self.mdp.entries()
-        return entries and entries.scaled(~self.states)
 
 
 @model
@@ -82,7 +56,7 @@ class Stoppable(View):
         return _with_stop(self.mdp.largest(value), -jnp.inf)
 
     def _q(self, value: Array, gamma: Array) -> Array:
-        return self.rewards + gamma * _mean(self, value)
+        return self.rewards + gamma * ((1 - self.ending) * value[None] + self.drift(value))
 
     def _backups(self, value: Array, gamma: Array, count: Array | int) -> Array:
         return lax.fori_loop(0, count, lambda _, v: top(self._q(v, gamma)), value)

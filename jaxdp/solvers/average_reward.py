@@ -11,16 +11,16 @@ from jax import Array, lax
 
 from jaxdp.average import relative, robust, search
 from jaxdp.average.classes import closed_classes
+from jaxdp.average.durations import Clock, Timed, find_bias, lend_time
 from jaxdp.average.evaluation import Value, evaluate
 from jaxdp.average.search import Found, Task
 from jaxdp.core.checks import Checks, Input, as_array, check_shape, is_traced, namespace, on_device
-from jaxdp.core.control import select
-from jaxdp.core.reductions import peak, pick, total
+from jaxdp.core.control import select, when
+from jaxdp.core.reductions import norm, peak
 from jaxdp.core.solution import Solution, Status, fail
 from jaxdp.fast.choice import SMALL_STATES
 from jaxdp.linear import Solved, System
 from jaxdp.models.discounted import refuse_discounts, without_discounts
-from jaxdp.models.paced import Paced
 from jaxdp.models.robust import refuse
 from jaxdp.solvers import arguments, harness, implicit
 from jaxdp.textbook.chain import follow
@@ -52,7 +52,8 @@ def average_reward(
             best gain in all states, or the status is `UNEQUAL_GAINS`.
         policy: a policy to evaluate, in any form that `evaluate_policy` takes.
         durations: `[S, A]` or `[S]`, how long each action takes on average. The gains are then
-            rewards per unit of time.
+            rewards per unit of time, or any other ratio of two averages. A duration may be 0,
+            unless a policy can stay forever among such steps.
         init: a bias `[S]` to start from, or an earlier `Solution`.
         tol: the most that any gain may be off. The default is as for the discounted solvers, with
             the gains in place of the values.
@@ -77,6 +78,8 @@ def average_reward(
     init = arguments.check_init(checks, init, mdp)
     limits = arguments.check_stop(checks, tol, max_iterations, mdp.dtype)
     problem = _Problem(mdp.for_solvers(), policy, durations, init, *limits, checks.valid)
+    if durations is not None and (is_traced(durations) or not durations.all()):
+        problem = _check_time_passes(checks, problem)
     solution = (_differentiable if is_traced(problem) else _solve)(problem)
     if policy is not None:
         solution = dataclasses.replace(solution, policy=on_device(policy.T))
@@ -139,7 +142,7 @@ _differentiable_shares = jax.custom_jvp(functools.partial(_weigh_gain, False))
 _differentiable_shares.defjvp(functools.partial(jax.jvp, functools.partial(_weigh_gain, True)))
 
 
-def _evaluate(chain: MDP, rewards: Array, active: Array, **options: bool) -> Value:
+def _evaluate(chain: MDP, rewards: Array, active: Array, **options: Any) -> Value:
     """A chain's value, by linear solves that can be differentiated, and give NaN if they fail."""
 
     def solve(system: System, steps: Array) -> Solved:
@@ -157,11 +160,11 @@ def _check_durations(checks: Checks, durations: Input, mdp: MDP) -> Input:
     terminal, available = arguments.choices(mdp)
     xp = namespace(durations, terminal, available)
     durations = xp.broadcast_to(durations.reshape(size[0], -1), size)
-    is_used, is_time = available.T & ~terminal[:, None], (durations > 0) & (durations < np.inf)
+    is_used, is_time = available.T & ~terminal[:, None], (durations >= 0) & (durations < np.inf)
     checks.require(
         is_time | ~is_used,
         lambda s, a: (
-            f"durations must be positive and finite, found {durations[s, a]} at state {s}, "
+            f"durations must be finite and at least 0, found {durations[s, a]} at state {s}, "
             f"action {a}"
         ),
     )
@@ -177,31 +180,50 @@ class _Problem(NamedTuple):
     tol: Array | None
     max_iterations: Array | None
     valid: Array
+    clock: Clock | None = None
+    """Stands in for durations that may be 0."""
 
     @property
-    def tick(self) -> Array | float:
-        """The time that one step of `subject` takes."""
-        return 1.0 if self.durations is None else lax.stop_gradient(self.durations).min()
+    def timed(self) -> Timed:
+        """The model, or the chain of the given policy, with its durations."""
+        shape = self.mdp.num_actions, self.mdp.num_states
+        durations = jnp.ones(shape, self.mdp.dtype) if self.durations is None else self.durations
+        timed = Timed(self.mdp, durations)
+        return timed if self.policy is None else timed.follow(self.policy)
 
     @property
-    def subject(self) -> MDP:
-        """The model to solve, in which every step takes the same time."""
-        mdp, policy, durations = self.mdp, self.policy, self.durations
-        if policy is not None:
-            mdp = follow(mdp, policy)
-        if durations is None:
-            return mdp
-        if policy is not None:
-            is_pure = policy.ndim == 1
-            durations = (pick(durations, policy) if is_pure else total(policy * durations))[None]
-        return Paced(mdp, durations, jnp.asarray(self.tick))
+    def subject(self) -> tuple[MDP, Array | float]:
+        """The model to solve, in which every step takes the same time, and that time."""
+        mdp, durations = self.timed
+        if self.durations is None:
+            return mdp, 1.0
+        paced = (self.clock or Clock(durations, jnp.zeros((), mdp.dtype))).pace(mdp)
+        return paced, paced.tick
+
+
+def _check_time_passes(checks: Checks, problem: _Problem) -> _Problem:
+    """The problem with a clock. It is valid if every policy lets time pass."""
+    clock, is_timeless = _lend_time(lax.stop_gradient(problem))
+    checks.require(
+        ~is_timeless,
+        lambda s: (
+            f"durations of 0 let a policy go on forever from state {s} while no time passes, so "
+            "its reward per unit of time is not defined"
+        ),
+    )
+    return problem._replace(clock=clock, valid=checks.valid)
+
+
+@jax.jit
+def _lend_time(problem: _Problem) -> tuple[Clock, Array]:
+    return lend_time(problem.timed, problem.valid & problem.mdp.valid)
 
 
 @jax.jit
 def _posed(problem: _Problem) -> tuple[Task, Array | None]:
-    task = Task(problem.subject, problem.tol, problem.max_iterations, problem.valid)
-    init = None if problem.init is None else problem.init.astype(task.mdp.dtype) / problem.tick
-    return task._replace(active=problem.valid & problem.mdp.valid), init
+    mdp, tick = problem.subject
+    init = None if problem.init is None else problem.init.astype(mdp.dtype) / tick
+    return Task(mdp, problem.tol, problem.max_iterations, problem.valid & problem.mdp.valid), init
 
 
 def _program(todo: on_demand.Branches, problem: _Problem) -> Solution:
@@ -233,11 +255,16 @@ def _by_improvements(todo: on_demand.Branches, task: Task, init: Array | None) -
 @jax.jit
 def _solution(problem: _Problem, found: Found) -> Solution:
     gains = jnp.where(problem.mdp.terminal, 0, found.gains)
+    bias, valid = found.value.bias * problem.subject[1], problem.valid & problem.mdp.valid
+    if problem.clock is not None:
+        has_lent = valid & (problem.timed.durations == 0).any()
+        bias = when(has_lent, lambda: find_bias(problem.timed, found.policy, gains, has_lent), bias)
+        found = found._replace(holds=found.holds & (~has_lent | (norm(bias) < jnp.inf)))
     failure = jnp.where(found.is_cut, Status.MAX_ITERATIONS, Status.PRECISION_LIMIT)
     if not problem.mdp.is_linear:
         failure = jnp.where(robust.are_unequal(found), Status.UNEQUAL_GAINS, failure)
     solution = Solution(
-        value=found.value.bias * problem.tick,
+        value=bias,
         policy=found.policy,
         status=jnp.where(found.holds, Status.CONVERGED, failure).astype(jnp.int32),
         converged=found.holds,
@@ -248,7 +275,7 @@ def _solution(problem: _Problem, found: Found) -> Solution:
         gain=_mean(problem.mdp.start, gains),
         gains=gains,
     )
-    return fail(solution, ~(problem.valid & problem.mdp.valid), Status.INVALID_INPUT)
+    return fail(solution, ~valid, Status.INVALID_INPUT)
 
 
 def _mean(start: Array, gains: Array) -> Array:
@@ -283,10 +310,14 @@ def _tangents(solution: Solution, problem: _Problem, moved: _Problem) -> list[Ar
     policy, bias, converged = solution.policy, solution.value, solution.converged
 
     def evaluated(problem: _Problem) -> tuple[Array, Array, Array]:
-        chain = follow(problem.subject.at(bias, jnp.ones((), bias.dtype)), policy)
-        run = _evaluate(chain, chain.rewards[0], converged, smooth=True)
-        gains, excess = (jnp.where(chain.terminal, 0, x) for x in (run.gains, run.bias))
-        return _mean(problem.mdp.start, gains), gains, excess * problem.tick
+        timed = problem.timed
+        chain, durations = timed._replace(mdp=timed.mdp.at(bias, jnp.ones((), bias.dtype))).follow(
+            policy
+        )
+        times = None if problem.durations is None else durations[0]
+        value = _evaluate(chain, chain.rewards[0], converged, durations=times, smooth=True)
+        gains, excess = (jnp.where(chain.terminal, 0, x) for x in (value.gains, value.bias))
+        return _mean(problem.mdp.start, gains), gains, excess
 
     slopes = jax.jvp(evaluated, (problem,), (moved,))[1]
     anything = sum(x.sum() for x in jax.tree.leaves(moved) if x.dtype == problem.mdp.dtype)

@@ -70,7 +70,8 @@ def test_an_unconverged_gain_has_no_derivative():
     ("durations", "message"),
     [
         (np.ones((2, 3)), r"durations must have shape \[S, A\] = \(3, 2\)"),
-        ([[1, 1], [1, 0], [1, 1]], "positive and finite, found 0.0 at state 1, action 1"),
+        ([[1, 1], [1, -1], [1, 1]], "at least 0, found -1.0 at state 1, action 1"),
+        ([[1, 0], [1, 1], [1, 1]], "go on forever from state 0 while no time passes"),
         ([1, np.nan, 1], "found nan at state 1"),
     ],
 )
