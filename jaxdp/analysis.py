@@ -79,7 +79,8 @@ def worst_case(mdp: MDP, value: Input, gamma: Input) -> MDP:
 @jax.jit
 def _worst_case(mdp: MDP, value: Array, gamma: Array, valid: Array) -> MDP:
     fixed: Any = mdp.at(jnp.where(mdp.terminal, 0, value), gamma)
-    return dataclasses.replace(fixed, reward_error=mdp.reward_error, valid=mdp.valid & valid)
+    errors = {"reward_error": mdp.reward_error, "row_errors": None}
+    return dataclasses.replace(fixed, **errors, valid=mdp.valid & valid)
 
 
 def log_policy(mdp: MDP, value: Input, gamma: Input, temperature: Input) -> Array:

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxdp.average.classes import closed_classes
 from jaxdp.average.equation import evaluate_chain, slopes
 from jaxdp.average.evaluation import Value
+from jaxdp.certificate.statewise import gross_rewards
 from jaxdp.core.reductions import norm, roundoff
 from jaxdp.textbook.model import MDP
 
@@ -30,7 +31,7 @@ def _residual(chain: MDP, value: Value) -> tuple[Array, Array]:
     terms = abs(surplus) + size[0] + jnp.where(surplus == 0, 0, abs(chain.rewards[0]))
     # A gain that is the same all around has the same rounding too, which adds nothing to a bias.
     terms += jnp.where(slopes(chain, value.gains)[1][0] > 0, abs(value.gains), 0)
-    terms += chain.gross_rewards[0] - abs(chain.rewards[0])
+    terms += gross_rewards(chain)[0] - abs(chain.rewards[0])
     return surplus + slope[0], 2 * roundoff(terms) * terms
 
 

@@ -92,12 +92,15 @@ class AverageBellman(Bellman):
         return self._compare_gains(policy, gains)[1]
 
     def first_tied(self, policy: Array, value: Value, most: Array) -> Array:
-        """The first action that ties with the policy's in both equations, within `most`."""
+        """The first action that ties with the policy's in both equations.
+
+        The rounding of a huge bias could pass a real loss off as a tie, so it counts up to `most`.
+        """
         gains, bias, _ = value
         bellman = self._of_bias(self.level(policy, gains), gains)
         advantages = bellman.advantages(bias)
         margin = TIE_ROUNDINGS * roundoff(bias) * (abs(gains) + abs(bias))
-        margin = jnp.minimum(margin + pick(bellman.rounding(bias), policy), most)
+        margin = jnp.minimum(margin, most) + pick(bellman.rounding(bias), policy)
         # A loss of gain that rounding hides in one step could add up over many.
         slope, _ = slopes(self.mdp, gains)
         tied = advantages >= (pick(advantages, policy) - margin)[None]

@@ -17,51 +17,62 @@ from jaxdp.average.evaluation import Value
 from jaxdp.average.search import Found, Task
 from jaxdp.certificate import ties
 from jaxdp.certificate.stall import JITTER, NEGLIGIBLE
-from jaxdp.core.control import repeat
+from jaxdp.core.control import select_active
+from jaxdp.core.pytrees import model
 from jaxdp.core.reductions import anywhere, first, is_single, norm, peaks, pick, roundoff, top
 from jaxdp.fast.equation import finite_guess
+from jaxdp.textbook.algorithms import Algorithm, Iterate, Pace, Step
 from jaxdp.textbook.bellman import TIE_ROUNDINGS, Bellman
 from jaxdp.textbook.chain import follow
+from jaxdp.textbook.loop import Run, iterate
 
 _TURN, _SHRINK = 8, 3 / 4
 """Sweeps between two tests, and what they must leave of the span. At this pace a thousand sweeps
 reach rounding, which is about what policy iteration costs."""
-_MOST_NOISE = TIE_ROUNDINGS * roundoff(np.zeros((), np.float32))
-"""A tie in float32. Its worst case on long rows would pass a slow part off as noise."""
 _DISTURBANCE = 2**12
 """The roundings by which the start is disturbed. A few hundred would be lost among the others."""
 
 
-class _Iterate(NamedTuple):
-    bias: Array
+class _Spread(NamedTuple):
+    """What the last turn measured."""
+
     gain: Array
     span: Array
-    """Of `T h - h`."""
+    """The middle of the entries of `T h - h`, and the distance from the lowest to the highest."""
     size: Array
-    """Of the values within a turn, whose rounding the span cannot get below."""
-    turns: Array
-    goes_on: Array
+    """The largest |value| within the turn. The span cannot get below its rounding."""
 
 
-def _flatten(bellman: Bellman, bias: Array) -> tuple[_Iterate, Array]:
-    """Sweep for as long as the span falls quickly. Says whether it fell to rounding."""
+@model
+class _RelativeValueIteration(Algorithm):
+    """Sweeps for as long as the span falls quickly, and keeps the values near 0."""
 
-    def turn(_: Array, old: _Iterate) -> _Iterate:
+    def start(self, bellman: Bellman, given: Iterate) -> Iterate:
+        zero = jnp.zeros_like(given.value[0])
+        return Iterate(given.value, memory=_Spread(zero, zero + jnp.inf, zero))
+
+    def step(self, bellman: Bellman, old: Iterate, pace: Pace) -> Step:
         # Each sweep adds the gain, so this start keeps the values and their rounding smallest.
-        value = bellman.backup(old.bias - _TURN / 2 * old.gain, jnp.int32(_TURN - 1))
+        value = bellman.backup(old.value - _TURN / 2 * old.memory.gain, jnp.int32(_TURN - 1))
         change = bellman.backup(value) - value
         fall, rise, depth, height = peaks(-change, change, -value, value)
-        span, size = rise + fall, jnp.maximum(depth, height)
-        goes_on = (span < _SHRINK * old.span) & (span > JITTER * roundoff(value) * size)
+        new = _Spread((rise - fall) / 2, rise + fall, jnp.maximum(depth, height))
+        is_quick = new.span < _SHRINK * old.memory.span
+        is_last = ~is_quick | (new.span <= JITTER * roundoff(value) * new.size)
         # Half a step keeps a periodic chain from swinging.
         bias = value + change / 2 - (height - depth) / 2
-        return _Iterate(bias, (rise - fall) / 2, span, size, old.turns + 1, goes_on)
+        memory = select_active(bellman.active, new, old.memory)
+        return Step(Iterate(bias, memory=memory), change, _TURN, is_last=is_last)
 
-    zero = jnp.zeros_like(bias[0])
-    start = _Iterate(bias, zero, zero + jnp.inf, zero, jnp.int32(0), bellman.active)
-    end = repeat(lambda _, state: state.goes_on, turn, start)
-    noise = jnp.minimum(JITTER * bellman.mdp.relative_error, _MOST_NOISE)
-    return end, end.span <= noise * end.size
+
+def _flatten(bellman: Bellman, bias: Array) -> tuple[Run, Array]:
+    """Run relative value iteration, and say whether the span fell to rounding."""
+    run = iterate(_RelativeValueIteration(), bellman, Iterate(bias))
+    # The worst case of the rounding in long float32 rows would pass a slow part off as noise.
+    noise = jnp.minimum(
+        JITTER * bellman.mdp.relative_error, TIE_ROUNDINGS * roundoff(np.float32(0))
+    )
+    return run, run.memory.span <= noise * run.memory.size
 
 
 def take_greedy(task: Task, found: Found, value: Value, blur: Array | float = 0.0) -> Found:
@@ -86,15 +97,12 @@ def search(task: Task, init: Array | None) -> Found:
     share = min(_DISTURBANCE * roundoff(zero) * len(zero) ** 0.5, 1)
     guess = zero if init is None else finite_guess(init, mdp)
     run, is_flat = _flatten(bellman, guess + share * norm(top(mdp.rewards)) * scramble(zero))
-    found = Found.unproven(zero.astype(jnp.int32), run.turns, run.turns, zero)
-    value = Value(zero + run.gain, run.bias, zero)
-    found = take_greedy(task, found, value, ties.own_margin(run.size))
+    found = Found.unproven(zero.astype(jnp.int32), run.iterations, run.sweeps, zero)
+    value = Value(zero + run.memory.gain, run.value, zero)
+    found = take_greedy(task, found, value, ties.own_margin(run.memory.size))
 
     # The bias has a long-run mean of 0. That mean is the gain of a chain that pays the bias.
-    chain = paying(follow(bellman.linearise(run.bias).mdp, found.policy), run.bias[None])
+    chain = paying(follow(bellman.linearise(run.value).mdp, found.policy), run.value[None])
     mean, is_level = _flatten(undiscounted(chain, is_flat & found.holds), zero)
-    return found._replace(
-        value=value._replace(bias=run.bias - mean.gain),
-        sweeps=_TURN * (run.turns + mean.turns),
-        holds=is_level,
-    )
+    value = value._replace(bias=run.value - mean.memory.gain)
+    return found._replace(value=value, sweeps=run.sweeps + mean.sweeps, holds=is_level)

@@ -9,13 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp.average.equation import AverageBellman, faintly_discounted
+from jaxdp.average import bounds
+from jaxdp.average.equation import AverageBellman, faintly_discounted, undiscounted
 from jaxdp.average.evaluation import Value
 from jaxdp.average.relative import take_greedy
 from jaxdp.average.search import MOST_CORRECTIONS, Found, Task, bound_bias
 from jaxdp.certificate.stall import NEGLIGIBLE
+from jaxdp.certificate.statewise import gross_rewards
 from jaxdp.core.control import repeat, select
-from jaxdp.core.reductions import peaks
+from jaxdp.core.reductions import peaks, top
 from jaxdp.fast.equation import finite_guess
 from jaxdp.textbook.algorithms import Iterate, PolicyIteration
 from jaxdp.textbook.loop import iterate
@@ -53,7 +55,13 @@ def search(task: Task, init: Array | None) -> Found:
 
     found = Found.unproven(policy, run.iterations, run.sweeps, zero)._replace(is_cut=~run.is_last)
     start = _Choices(found, policy, run.value, task.active)
-    return bound_bias(task, repeat(unfinished, correct, start).best)
+    found = repeat(unfinished, correct, start).best
+    # If every state has a tied action with rewards of some size, so has a policy that ties.
+    rates = bounds.rates(mdp, found.value.bias)
+    fixed = undiscounted(mdp, task.active).linearise(found.value.bias).mdp
+    sizes = jnp.where(rates >= found.low[None], gross_rewards(fixed), 0)
+    own = jnp.maximum(abs(found.gains), top(sizes).min())
+    return bound_bias(task, found).judge(task, own)
 
 
 def are_unequal(found: Found) -> Array:

@@ -11,6 +11,7 @@ from jaxdp.average import bias, bounds
 from jaxdp.average.equation import AverageBellman, faintly_discounted, paying, undiscounted
 from jaxdp.average.evaluation import Value
 from jaxdp.certificate.stall import NEGLIGIBLE
+from jaxdp.certificate.statewise import gross_rewards
 from jaxdp.core.control import select
 from jaxdp.core.reductions import is_single, norm, one_hot, peak, peaks, roundoff, total
 from jaxdp.fast.adaptive import Adaptive
@@ -98,7 +99,7 @@ class Found(NamedTuple):
     def has_accurate_bias(self, task: Task) -> Array:
         """Whether the bias is good enough. A `tol` asks nothing of it."""
         depth, height = peaks(-self.value.bias, self.value.bias)
-        rewards = peak(jnp.where(task.mdp.available, task.mdp.gross_rewards, 0))
+        rewards = peak(jnp.where(task.mdp.available, gross_rewards(task.mdp), 0))
         allowed = ACCURACY[depth.dtype.name] * jnp.maximum(depth + height, rewards)
         return (task.tol is not None) | ((self.bias_error <= allowed) & (allowed < jnp.inf))
 
@@ -236,7 +237,7 @@ def sharpen(task: Task, found: Found) -> Found:
         left = bounds.add_up(rate - gains[None], jnp.zeros_like(rate))
         rewards = jnp.select(
             [is_scale, is_upper, is_lower],
-            [jnp.where(ties, mdp.gross_rewards, -jnp.inf), jnp.where(level, left, -jnp.inf), left],
+            [jnp.where(ties, gross_rewards(mdp), -jnp.inf), jnp.where(level, left, -jnp.inf), left],
             _only(old.policy, mdp.rewards),
         )
         active = task.active & (has_changed | ((n != _EVALUATE) & (n != _RESCALE)))

@@ -18,6 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdp.core.cancellation import mean_reward
 from jaxdp.core.control import repeat
 from jaxdp.core.pytrees import STATIC, model
 from jaxdp.core.reductions import UNROLL, first, pick, roundoff, top, total
@@ -266,16 +267,19 @@ class RobustMDP(Table):
         if self.payoffs is not None:  # Differences keep the digits that tell the outcomes apart.
             keys = self.payoffs + _rounded(gamma * (keys - value[None, None]))
         chances = self.lowest(self._sign * keys)
+        errors = None
         if self.payoffs is not None:
-            rewards = jnp.where(self.available, total(chances * self.payoffs), -jnp.inf)
+            mean = total(chances * self.payoffs)
+            rewards = jnp.where(self.available, mean, -jnp.inf)
+            errors = mean_reward(mean, total(chances * abs(self.payoffs)))[1]
         is_done = jnp.broadcast_to(successors == self.num_states, chances.shape)
         ended = None if self.done is None else jnp.where(is_done, chances, 0)
         return SparseMDP(
             start=self.start,
             terminal=self.terminal,
             rewards=rewards,
-            # The rounding of the payoffs' mean is part of `choice_error`, row by row.
-            reward_error=self.reward_error * (self.payoffs is None),
+            reward_error=self.reward_error if errors is None else errors.max(),
+            row_errors=errors,
             valid=self.valid,
             done=None if ended is None else total(ended),
             successors=jnp.where(is_done, 0, successors),

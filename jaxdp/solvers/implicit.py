@@ -66,7 +66,7 @@ def solve_linear(
 
     To judge a solve takes the length of the longest episodes, which is found unless it is given.
     """
-    frozen, steps = lax.stop_gradient((system, steps))
+    frozen, steps = lax.stop_gradient((system._replace(rewards=jnp.zeros_like(b)), steps))
     vector = jax.ShapeDtypeStruct(b.shape, b.dtype)
 
     def run(program: Callable[..., Array], like: Any, *arguments: Any) -> Array:

@@ -91,6 +91,15 @@ def test_a_gain_of_zero_beside_a_fair_bet_converges(dtype):
         assert solution.error_bound < 1000 * np.finfo(dtype).eps
 
 
+@pytest.mark.exhaustive
+def test_a_fair_bet_converges_with_durations_and_against_nature():
+    bet = jaxdp.sparse_mdp(np.zeros((1, 2, 2), int), np.full((1, 2, 2), 0.5), [[[0, 0], [1.0, -1]]])
+    timed = jaxdp.average_reward(bet, durations=[[1, 2]])
+    for solution in (timed, jaxdp.average_reward(jaxdp.robust_mdp(bet, 0.0))):
+        assert solution.converged
+        assert abs(solution.gain) <= solution.error_bound < 1e-13
+
+
 @pytest.mark.parametrize(
     ("dtype", "rare"),
     [(np.float64, 1e-16), pytest.param(np.float32, 1e-7, marks=pytest.mark.exhaustive)],
