@@ -21,7 +21,7 @@ from jaxdp.core.control import select_active
 from jaxdp.core.pytrees import model
 from jaxdp.core.reductions import anywhere, first, is_single, norm, peaks, pick, roundoff, top
 from jaxdp.fast.equation import finite_guess
-from jaxdp.textbook.algorithms import Algorithm, Iterate, Pace, Step
+from jaxdp.textbook.algorithms import MOST_ITERATIONS, Algorithm, Iterate, Pace, Step
 from jaxdp.textbook.bellman import TIE_ROUNDINGS, Bellman
 from jaxdp.textbook.chain import follow
 from jaxdp.textbook.loop import Run, iterate
@@ -67,11 +67,10 @@ class _RelativeValueIteration(Algorithm):
 
 def _flatten(bellman: Bellman, bias: Array) -> tuple[Run, Array]:
     """Run relative value iteration, and say whether the span fell to rounding."""
-    run = iterate(_RelativeValueIteration(), bellman, Iterate(bias))
+    run = iterate(_RelativeValueIteration(), bellman, Iterate(bias), limit=MOST_ITERATIONS)
     # The worst case of the rounding in long float32 rows would pass a slow part off as noise.
-    noise = jnp.minimum(
-        JITTER * bellman.mdp.relative_error, TIE_ROUNDINGS * roundoff(np.float32(0))
-    )
+    most = TIE_ROUNDINGS * roundoff(np.zeros((), np.float32))
+    noise = jnp.minimum(JITTER * bellman.mdp.relative_error, most)
     return run, run.memory.span <= noise * run.memory.size
 
 
