@@ -64,6 +64,7 @@ def solve(
         size = np.abs(rewards[np.isfinite(rewards)]).max() + np.abs(value).max()
         return float(terms * np.finfo(mdp.dtype).eps * (size + (temperature or 0)))
 
+    policy: np.ndarray
     if gamma is None:
         gains, bias, policy = reference.average_reward(transitions, rewards, first)
         margin = reference.AVERAGE_MARGIN / np.finfo(float).eps
@@ -173,7 +174,11 @@ class _System:
         self.method = "sparse LU" if self.factors else "BiCGSTAB"
 
     def _factor(self) -> Any:
-        """Without pivoting, which an M-matrix does not need, the fill stays inside the envelope."""
+        """The LU factors, or None if they may be too large.
+
+        This matrix needs no pivoting. Each row of a factor then stays between the row's first
+        entry and the diagonal, so the size of the factors is known beforehand.
+        """
         place, widths = np.argsort(self.order), np.zeros(len(self.order))
         rows, columns = (place[x] for x in self.matrix.tocoo().coords)
         np.maximum.at(widths, np.maximum(rows, columns), abs(rows - columns).astype(float))

@@ -242,7 +242,8 @@ def policy_regions(optimal: Input) -> np.ndarray:
     sets, which = np.unique(settings, axis=0, return_inverse=True)
     shared = np.zeros((0, *optimal.shape[-2:]), bool)
     region = np.zeros(len(sets), int)
-    # Settings with few ties found the regions, and those with many join whichever they fit.
+    # Settings with few ties come first and start the regions. One with many ties may fit several
+    # regions, and joins the first.
     for i in np.argsort(sets.sum(1), kind="stable"):
         actions = sets[i].reshape(optimal.shape[-2:])
         fits = np.flatnonzero((shared & actions).any(-1).all(-1))

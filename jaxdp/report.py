@@ -216,11 +216,11 @@ class _Run:
         return [
             answer,
             f"One more backup changes V by at most {change:.3g}.",
-            f"The greedy policy: {self._listed(policy)}.",
-            self._evaluated(policy),
+            f"The greedy policy: {self._list_actions(policy)}.",
+            self._describe_evaluation(policy),
         ]
 
-    def _evaluated(self, policy: np.ndarray) -> str:
+    def _describe_evaluation(self, policy: np.ndarray) -> str:
         from jaxdp import independent  # noqa: PLC0415, importing jaxdp does not load SciPy
 
         try:
@@ -243,7 +243,7 @@ class _Run:
             + ("as the bounds allow." if agrees else "which the bounds do NOT confirm.")
         )
 
-    def _listed(self, policy: np.ndarray) -> str:
+    def _list_actions(self, policy: np.ndarray) -> str:
         live = np.flatnonzero(~np.asarray(self.mdp.terminal))
         states: Sequence[Any] = self.labelled.states
         shown = [

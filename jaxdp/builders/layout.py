@@ -46,11 +46,14 @@ class Layout(NamedTuple):
             position = begin[:, None] + np.arange(width)
             return order[np.where(position < end[:, None], position, count)]
 
-        fair = max(1, 2 * count // len(length))
-        fitting = length if length.max() <= 2 * fair else length[length <= fair]
+        # The lists are as wide as the longest row, unless that is over four times the mean. Then
+        # they fit the rows of up to twice the mean, and the rest of a longer row goes into pieces.
+        twice_mean = max(1, 2 * count // len(length))
+        fitting = length if length.max() <= 2 * twice_mean else length[length <= twice_mean]
         width = int(fitting.max(initial=1))
         lists = places(end - length, end, width).reshape(num_states, num_actions, width).T
 
+        # A piece is as wide as the mean excess of a long row, which keeps the padding small.
         long = np.flatnonzero(length > width)
         excess = length[long] - width
         piece_width = int(np.clip(excess.sum() // max(len(long), 1), 1, 1024))

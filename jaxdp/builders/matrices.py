@@ -77,7 +77,7 @@ def from_scipy(
         rewards = as_array("rewards", np.concatenate(paid), dtype)[used[state, action]]
         pays = pays_terminal(checks, pay_terminal, rewards[None, None], terminal)
     else:
-        rewards = check_rewards(_densified(rewards), dtype, size)
+        rewards = check_rewards(_to_array(rewards), dtype, size)
         pays = pays_terminal(checks, pay_terminal, rewards, terminal)
         rewards = by_row(rewards, size)
         if not is_traced(rewards):
@@ -125,7 +125,10 @@ def from_pairs(
     check_size(num_states, max_states)
     stored = transitions.nnz if _is_sparse(transitions) else transitions.size
     check_memory(f"transitions of {stored:,} entries", stored * dtype.itemsize)
-    states, actions = _numbers("states", states, count), _numbers("actions", actions, count)
+    states, actions = (
+        _check_numbers("states", states, count),
+        _check_numbers("actions", actions, count),
+    )
     rewards = as_array("rewards", rewards, dtype)
     check_shape("rewards", rewards, {"[L]": (count,)})
     checks = Checks()
@@ -171,7 +174,7 @@ def _are_sparse(matrices: Any) -> bool:
     return is_list and len(matrices) > 0 and all(map(_is_sparse, matrices))
 
 
-def _densified(table: Any) -> Input:
+def _to_array(table: Any) -> Input:
     return table.toarray() if _is_sparse(table) else table
 
 
@@ -194,7 +197,7 @@ def _entries_at(matrix: Any, places: Any) -> np.ndarray:
     return np.asarray(matrix.tocsr()[places.row, places.col]).ravel()
 
 
-def _numbers(name: str, numbers: Input, count: int) -> np.ndarray:
+def _check_numbers(name: str, numbers: Input, count: int) -> np.ndarray:
     """The states or the actions of the pairs."""
     if is_traced(numbers):
         raise ValueError(f"{name} decide what from_pairs stores, so they cannot be traced")

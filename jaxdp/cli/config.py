@@ -114,7 +114,7 @@ class Range(Strict):
         """All `count` values, or those that lie these fractions of the way from start to stop."""
         if self.count is not None:
             space = np.geomspace if self.spacing == "log" else np.linspace
-            return _picked(space(self.start, self.stop, self.count), fractions)
+            return _pick(space(self.start, self.stop, self.count), fractions)
         assert fractions is not None
         if self.spacing == "log":
             drawn = self.start * (self.stop / self.start) ** fractions
@@ -123,7 +123,7 @@ class Range(Strict):
         return drawn.clip(*sorted((self.start, self.stop)))
 
 
-def _picked(entries: np.ndarray, fractions: np.ndarray | None) -> np.ndarray:
+def _pick(entries: np.ndarray, fractions: np.ndarray | None) -> np.ndarray:
     return entries if fractions is None else entries[(fractions * len(entries)).astype(int)]
 
 
@@ -243,7 +243,7 @@ class SweepConfig(Strict):
                 fractions = stream.random(self.samples)
             if isinstance(axis, Range):
                 return axis.values(fractions)
-            entries = _picked(_as_array(axis), fractions)
+            entries = _pick(_as_array(axis), fractions)
             is_real = name in ("gamma", "temperature") and entries.dtype != object
             return entries.astype(float) if is_real else entries
 
@@ -267,7 +267,7 @@ def read_toml(path: Path, schema: type[Any]) -> Any:
     except tomllib.TOMLDecodeError as error:
         raise ValueError(f"{path} is not valid TOML: {error}") from None
     except pydantic.ValidationError as error:
-        raise ValueError(f"{path}: " + "; ".join(map(_fault, error.errors()))) from None
+        raise ValueError(f"{path}: " + "; ".join(map(_describe_fault, error.errors()))) from None
 
 
 def read_config(path: Path) -> SweepConfig:
@@ -275,7 +275,7 @@ def read_config(path: Path) -> SweepConfig:
     return read_toml(path, SweepConfig)
 
 
-def _fault(error: Any) -> str:
+def _describe_fault(error: Any) -> str:
     key = ".".join(str(part) for part in error["loc"] if part not in ("range", "list"))
     if error["type"] == "extra_forbidden":
         keys = f" (a range takes {', '.join(Range.model_fields)})" * ("range" in error["loc"])

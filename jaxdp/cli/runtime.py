@@ -22,8 +22,8 @@ _DAMAGED_ENTRY = r"Error reading persistent compilation cache entry for '(?P<pro
 def start(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
     """Call this before anything is computed."""
     jax.config.update("jax_enable_x64", True)
-    # That service takes over SIGTERM, for a program that asks it when to stop. This one is
-    # resumed from its checkpoints instead.
+    # JAX's preemption service catches SIGTERM and expects the program to ask it when to stop. This
+    # command should simply stop, since it can continue from its checkpoints.
     jax.config.update("jax_enable_preemption_service", False)
     warnings.simplefilter("ignore", ConvergenceWarning)  # The command reports the status itself.
     use_compilation_cache()
@@ -66,7 +66,7 @@ def _remove_from_cache(program: str) -> bool:
 
     JAX compiles a program again if its entry is damaged, but never replaces a file that exists.
     """
-    folder = Path(jax.config.jax_compilation_cache_dir)
+    folder = Path(jax.config.values["jax_compilation_cache_dir"])
     entries = list(folder.glob(f"{glob.escape(program)}-*-cache"))
     try:
         for entry in entries:

@@ -70,8 +70,8 @@ def print_json(
 ) -> None:
     """Print one object of strict JSON, in which a number that is not finite is a string."""
 
-    def each(function: Callable[[Any], Any], x: Any) -> Any:
-        return [each(function, y) for y in x] if isinstance(x, list) else function(x)
+    def map_nested(function: Callable[[Any], Any], x: Any) -> Any:
+        return [map_nested(function, y) for y in x] if isinstance(x, list) else function(x)
 
     def number(x: float) -> float | str:
         return x if math.isfinite(x) else json.dumps(x)
@@ -80,8 +80,8 @@ def print_json(
         "states": list(model.states),
         "actions": list(model.actions),
         "terminal": ends_of(model),
-        "value": each(number, solution.value.tolist()),
-        "policy": each(model.actions.__getitem__, solution.policy.tolist()),
+        "value": map_nested(number, solution.value.tolist()),
+        "policy": map_nested(model.actions.__getitem__, solution.policy.tolist()),
         "start_value": number(start_value(model.mdp, criterion.first(solution).value)),
         "gamma": criterion.gamma,
         "status": Status(int(solution.status)).name,
@@ -91,7 +91,10 @@ def print_json(
         "sweeps": int(solution.sweeps),
     }
     if solution.gains is not None:
-        result |= {"gain": result["start_value"], "gains": each(number, solution.gains.tolist())}
+        result |= {
+            "gain": result["start_value"],
+            "gains": map_nested(number, solution.gains.tolist()),
+        }
     result |= {} if criterion.horizon is None else {"horizon": criterion.horizon}
     result |= {"guarantee": AT_GAMMA_ONE} if criterion == Criterion(1) else {}
     print(json.dumps(result | ({} if report is None else {"report": report.markdown()})))

@@ -12,7 +12,7 @@ MOST_LISTED = 5
 
 
 def _paths(plan: Plan) -> dict[str, tuple[int, np.ndarray]]:
-    """Each way to walk through neighbouring settings: its dimension, and the order along it."""
+    """For each axis whose settings can be compared, its dimension and its entries in order."""
     settings, is_alike = plan.settings, plan.has_one_labelling
     if not settings.product:
         is_path = is_alike and plan.config.samples is None and settings.size > 1

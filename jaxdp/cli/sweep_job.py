@@ -89,7 +89,8 @@ def _spread(values: list[jax.Array]) -> jax.Array:
 def _compile(plan: Plan, group: Group) -> tuple[Program, list[Any]]:
     axes = check_axes(group.traced.axes or {"": np.zeros(1)})
     if set(plan.model_axes) <= set(plan.static_axes):
-        # Built outside the trace, models of one shape share a program.
+        # A model that is built before tracing enters the program as data, so that all models of
+        # its shape share one compiled program.
         plan.model(group.fixed)
     solve_one = functools.partial(_solve_one, plan, group.fixed)
     program = prepare(solve_one, axes, group.traced.shape, plan.config.chunk_size, None)
@@ -117,7 +118,7 @@ def _collect(blocks: Iterator[Results], done: int, total: int, folder: Folder) -
     """Run through these blocks, with a progress bar and checkpoints. Only the leader keeps them."""
     parts: list[Results] = []
     saved, unsaved_from, saved_at = 0, done, time.monotonic()
-    first = list(itertools.islice(blocks, 1))  # The bar's pace should not count the compiling.
+    first = list(itertools.islice(blocks, 1))  # Compile before the bar starts its clock.
     with progress_bar("settings", total, show=runtime.is_leader(), done=done, delay=1) as bar:
         for part in itertools.chain(first, blocks):
             done += len(part["difference"])

@@ -134,7 +134,7 @@ class Plan:
         return setting
 
     def _check_horizons(self) -> None:
-        """Each is the length of a loop, and so makes a group of its own."""
+        """Require whole horizons. They cannot be traced, so each makes a group of its own."""
         axes = self.settings.axes
         if self.config.horizon is not None:
             raise ValueError("give horizon once: under [axes], or above the first table")
@@ -172,7 +172,7 @@ class Plan:
     def _try(self, setting: Setting, traced: dict[str, np.ndarray]) -> str | None:
         try:
             return self._identity(setting, traced)
-        except Exception:  # Any fault that tracing did not cause recurs when the model is built.
+        except Exception:  # A real fault is raised later, when the model is built untraced.
             return None
 
     def _identity(self, setting: Setting, traced: dict[str, np.ndarray]) -> str:

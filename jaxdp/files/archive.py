@@ -44,26 +44,26 @@ def write_archive(path: Path, labelled: Labelled) -> None:
         "states": labelled.states,
         "actions": labelled.actions,
     }
-    write_arrays(path, header | _flattened(mdp))
+    write_arrays(path, header | _flatten(mdp))
 
 
-def _flattened(part: Any, prefix: str = "") -> dict[str, Any]:
+def _flatten(part: Any, prefix: str = "") -> dict[str, Any]:
     arrays = {f"{prefix}kind": kind_of(type(part))}
     for name, x in ((f.name, getattr(part, f.name)) for f in dataclasses.fields(part)):
         if kind_of(type(x)) is not None:
-            arrays |= _flattened(x, f"{prefix}{name}.")
+            arrays |= _flatten(x, f"{prefix}{name}.")
         elif x is not None:
             arrays[prefix + name] = x
     return arrays
 
 
-def _unflattened(arrays: Any, prefix: str = "") -> Any:
+def _unflatten(arrays: Any, prefix: str = "") -> Any:
     cls = _class_of(str(arrays[f"{prefix}kind"]))
 
     def field(f: dataclasses.Field[Any]) -> Any:
         key = prefix + f.name
         if f"{key}.kind" in arrays:
-            return _unflattened(arrays, f"{key}.")
+            return _unflatten(arrays, f"{key}.")
         if key not in arrays and (f.name == "done" or f.default is None):
             return None
         return int(arrays[key]) if f.metadata == STATIC else arrays[key]
@@ -95,7 +95,7 @@ def _rebuild(arrays: Any) -> Labelled:
         raise ValueError(
             f"it has format {version}, and this jaxdp reads format {FORMAT_VERSION}; upgrade jaxdp"
         )
-    mdp = on_device(_unflattened(arrays))
+    mdp = on_device(_unflatten(arrays))
     if not isinstance(mdp, MDP):
         raise ValueError("it is damaged: it holds only a part of a model")
     labelled = Labelled(mdp, arrays["states"].tolist(), arrays["actions"].tolist())

@@ -106,7 +106,7 @@ class Cells:
         self.places = places
         source.create_view("source")
         quoted = ['"' + name.replace('"', '""') + '"' for name in source.columns]
-        self._text = text = [_trimmed(f"{name}::VARCHAR") for name in quoted]
+        self._text = text = [_trim(f"{name}::VARCHAR") for name in quoted]
         unnamed = [x for i, x in enumerate(text) if not "".join(header.cells[i:]).strip()]
         selected = [f"{text[i]} AS {name}" for name, i in places.items()]
         selected.append(f"coalesce({', '.join([*unnamed, 'NULL'])}) AS stray")
@@ -169,7 +169,7 @@ class Cells:
             self._ungroup(columns)
         if not is_plain or self.header.separator not in (",", None):
             self._refuse_thousands(columns)
-        parsed = {x: f"try_cast({x} AS DOUBLE)" if is_plain else _number(x) for x in columns}
+        parsed = {x: f"try_cast({x} AS DOUBLE)" if is_plain else _parse_number(x) for x in columns}
         for column, number in parsed.items():
             self.refuse(f"{number} IS NULL", column, "is not a number")
         return [self.array(number) for number in parsed.values()]
@@ -226,9 +226,8 @@ class Cells:
         """A column's different texts, and each cell's place among them."""
         # Rounding a small negative number gives -0.0, which is no other label than 0.0.
         word = rf"regexp_replace(nfc_normalize({column}), '^-(0\.0+)$', '\1')"
-        if (
-            self.header.separator
-        ):  # Take off the apostrophe that keeps a spreadsheet from running it.
+        if self.header.separator:
+            # In a CSV file, an apostrophe keeps a spreadsheet from running a label as a formula.
             formula = FORMULA.replace("'", "''")
             word = f"regexp_replace({word}, '^''({formula})', '\\1')"
         self.sql(f"CREATE OR REPLACE TABLE words AS SELECT DISTINCT {word} AS word FROM cells")
@@ -243,13 +242,13 @@ def _is_no_flag(text: str) -> str:
     return f"lower({text}) NOT IN {_TRUE} AND lower({text}) NOT IN {_FALSE}"
 
 
-def _trimmed(text: str) -> str:
-    """Testing first pays: DuckDB's `trim` costs ten times as much as the test."""
+def _trim(text: str) -> str:
+    """SQL for a cell without spaces around it. `trim` is slow, so it runs only where needed."""
     has_space = f"regexp_matches({text}, '[{_SPACE}]')"
     return f"nullif(CASE WHEN {has_space} THEN trim({text}, '{_SPACE}') ELSE {text} END, '')"
 
 
-def _number(column: str) -> str:
+def _parse_number(column: str) -> str:
     text = f"replace(replace({column}, ',', '.'), '\u2212', '-')"
     top, bottom = (f"try_cast(split_part({text}, '/', {i}) AS DOUBLE)" for i in (1, 2))
     return (

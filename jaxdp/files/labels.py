@@ -76,16 +76,17 @@ def _match(columns: Sequence[list[str]]) -> list[list[str]]:
         respelled: dict[str, str] = {}
         for number, texts in groups.items():
             earlier = known[number]
-            respelled |= {text: _respell_setting(text, texts, earlier, is_fixed) for text in texts}
+            respelled |= {text: _respell(text, texts, earlier, is_fixed) for text in texts}
             earlier += {respelled[text] for text in texts}.difference(earlier)
         named.append([respelled.get(text, text) for text in column])
     return named
 
 
-def _respell_setting(
-    text: str, beside: list[str], earlier: list[str], is_fixed: dict[str, bool]
-) -> str:
-    """`beside` and `earlier` spell the same number, in this column and in those before it."""
+def _respell(text: str, beside: list[str], earlier: list[str], is_fixed: dict[str, bool]) -> str:
+    """The spelling by which this number is known.
+
+    `beside` are its spellings in the same column, and `earlier` those in the columns before.
+    """
     if text in earlier or not earlier:
         return text
     same = [other for other in earlier if _without_point(other) == _without_point(text)]

@@ -38,8 +38,8 @@ def load(
         `.mdp`, with `.states` and `.actions`: the file's labels in ascending order, so that
         `value[i]` belongs to `states[i]`.
     """
-    path = _existing(path)
-    other = None if rewards is None else _existing(rewards)
+    path = _find_file(path)
+    other = None if rewards is None else _find_file(rewards)
     try:
         if path.suffix.lower() != ".npz":
             return read_table(path, max_states, other, pay_terminal)
@@ -50,7 +50,7 @@ def load(
         raise ValueError(f"{path.name}: {error}") from None
 
 
-def _existing(name: str | os.PathLike[str]) -> Path:
+def _find_file(name: str | os.PathLike[str]) -> Path:
     if not isinstance(name, str | os.PathLike):
         raise ValueError(f"expected the path of a file, found {type(name).__name__}")
     path = Path(name).expanduser()
@@ -86,15 +86,15 @@ def save(
         raise ValueError("mdp must be one valid, concrete jaxdp model")
     if hasattr(mdp, "mesh"):
         raise ValueError("mdp is split over devices; save the model that was passed to shard")
-    states = _labels("states", states, mdp.num_states)
-    actions = _labels("actions", actions, mdp.num_actions)
+    states = _check_labels("states", states, mdp.num_states)
+    actions = _check_labels("actions", actions, mdp.num_actions)
     writers = {".npz": write_archive, ".csv": write_table, ".parquet": write_table}
     if path.suffix.lower() not in writers:
         raise ValueError(f"path must end in {', '.join(writers)}, found {path.name!r}")
     writers[path.suffix.lower()](path, Labelled(mdp, states, actions))
 
 
-def _labels(name: str, labels: Sequence[Any] | None, count: int) -> Sequence[Any]:
+def _check_labels(name: str, labels: Sequence[Any] | None, count: int) -> Sequence[Any]:
     if labels is None:
         return range(count)
     array = np.asarray(labels)

@@ -37,7 +37,7 @@ def add_rewards(
     if not is_lost.any() or rewards.pay_terminal is False:
         return entries
     if rewards.pay_terminal is None:
-        if (paid == paid[0]).all():  # A cost for each step, which says nothing about the ends.
+        if (paid == paid[0]).all():  # One reward for all is a cost per step, which ends do not pay.
             return entries
         row = int(is_lost.argmax())
         raise ValueError(
@@ -68,7 +68,7 @@ def _look_up(
     """
     key = np.zeros(len(rewards) + len(wanted[0]), np.int64)
     for columns in zip(listed, wanted, strict=True):
-        column = np.concatenate(columns)  # Numbering afresh each time keeps the key in 64 bits.
+        column = np.concatenate(columns)  # The keys are renumbered so that they fit in 64 bits.
         key = np.unique(key * (column.max() + 1) + column, return_inverse=True)[1]
     given, needed = np.split(key, [len(rewards)])
     table = np.zeros(key.max() + 1)

@@ -15,7 +15,7 @@ from jaxdp.files.cells import Cells, open_cells
 from jaxdp.files.labelled import Labelled, transitions_of
 from jaxdp.files.labels import Names, read_labels
 from jaxdp.files.reward_table import RewardTable, add_rewards
-from jaxdp.files.writing import whole, write_csv
+from jaxdp.files.writing import atomic_write, write_csv
 from jaxdp.models.outcomes import Transitions
 
 _COLUMNS = {
@@ -106,7 +106,7 @@ def _build_model(cells: Cells, max_states: int, rewards: RewardTable | None = No
     state, action, next_state = (places[cells, name] for name in _KEYS)
     check_pairs(len(states), len(actions), len(state), max_states)
     has_rows = np.bincount(state, minlength=len(states)) > 0
-    _check_ends(states, has_rows)
+    _check_ends(cells, states, has_rows)
     numeric = [name for name in ("probability", "reward", "start") if name in cells.names]
     numbers = dict(zip(numeric, cells.numbers(*numeric), strict=True))
     done = cells.flags("done") if "done" in cells.names else None
@@ -164,11 +164,10 @@ def _read_start(names: Names, state: np.ndarray, chances: np.ndarray) -> np.ndar
     return start
 
 
-def _check_ends(states: list[Any], has_rows: np.ndarray) -> None:
+def _check_ends(cells: Cells, states: list[Any], has_rows: np.ndarray) -> None:
     """A mistyped next state would silently become a new, terminal state."""
-    if isinstance(states[0], float):
-        is_whole = np.array(states) % 1 == 0
-        for s in np.flatnonzero(~is_whole & is_whole[has_rows].all())[:1]:
+    if isinstance(states[0], float) and cells.has_plain_integers("state"):
+        for s in np.flatnonzero(np.array(states) % 1)[:1]:
             raise ValueError(
                 f"next_state {states[s]} is not a whole number, as every state is, and has no rows "
                 "of its own. If it is meant as an end, give it a row that is done and pays 0"
@@ -176,13 +175,13 @@ def _check_ends(states: list[Any], has_rows: np.ndarray) -> None:
     if not isinstance(states[0], str) or has_rows.all():
         return
 
-    def seen(label: str) -> str:
+    def fold(label: str) -> str:
         plain = unicodedata.normalize("NFKC", _TERMINAL_COLOUR.sub("", label))
         return "".join(filter(str.isprintable, plain)).casefold().removesuffix(".")
 
-    known = {seen(states[s]): states[s] for s in np.flatnonzero(has_rows)}
+    known = {fold(states[s]): states[s] for s in np.flatnonzero(has_rows)}
     for s in np.flatnonzero(~has_rows):
-        if twin := known.get(seen(states[s])):
+        if twin := known.get(fold(states[s])):
             raise ValueError(
                 f"next_state {states[s]!r} has no rows of its own, and differs from state {twin!r} "
                 "only in letter case, a full stop or characters that look alike; spell both one way"
@@ -220,7 +219,7 @@ def write_table(path: Path, labelled: Labelled) -> None:
         return
     import duckdb  # noqa: PLC0415, importing jaxdp loads no table library
 
-    with whole(path) as scratch, duckdb.connect() as database:
+    with atomic_write(path) as scratch, duckdb.connect() as database:
         plain = {k: x.astype(object) if x.dtype.kind == "U" else x for k, x in columns.items()}
         database.register("model", plain)
         database.table("model").write_parquet(str(scratch))

@@ -16,11 +16,11 @@ FORMULA = r"'*[=+\-@\t\r]"
 
 
 @contextlib.contextmanager
-def whole(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """A scratch path beside `path`, which replaces it only if the block ends well."""
     if not path.parent.is_dir():
         raise FileNotFoundError(f"there is no folder {str(path.parent)!r} to write {path.name} in")
-    # A writer could read its own meaning into a relative path, such as a leading ~.
+    # The path is absolute because DuckDB would expand a leading ~ in a relative one.
     scratch = path.absolute().with_name(f".{uuid.uuid4().hex}.part{path.suffix}")
     try:
         yield scratch
@@ -33,20 +33,20 @@ def whole(path: Path) -> Iterator[Path]:
 
 def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
     """Write an `.npz` that holds no pickles."""
-    with whole(path) as scratch, scratch.open("wb") as file:
+    with atomic_write(path) as scratch, scratch.open("wb") as file:
         np.savez(file, allow_pickle=False, **arrays)
 
 
 def write_text(path: Path, text: str) -> None:
     """Write UTF-8 text."""
-    with whole(path) as scratch:
+    with atomic_write(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
 
 def write_csv(path: Path, columns: Mapping[str, Any]) -> None:
     """Write columns of one length. Text that looks like a formula gets a leading apostrophe."""
     arrays = [np.asarray(column) for column in columns.values()]
-    with whole(path) as scratch, scratch.open("w", newline="", encoding="utf-8") as file:
+    with atomic_write(path) as scratch, scratch.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         writer.writerow(map(_as_text, columns))
         for begin in range(0, len(arrays[0]), 2**16):
@@ -80,7 +80,7 @@ def write_picture(
     # Left to `savefig`, the layout would cost a second drawing of everything.
     ConstrainedLayoutEngine().execute(figure)
     figure.set_layout_engine(None)
-    with whole(path) as scratch:
+    with atomic_write(path) as scratch:
         figure.savefig(scratch)
     return path
 

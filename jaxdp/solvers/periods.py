@@ -42,7 +42,7 @@ class Periods:
         horizon = check_count(name, horizon, least=0)
         sizes: list[Any] = []
 
-        def noted(mdp: Any) -> MDP:
+        def check_and_measure(mdp: Any) -> MDP:
             check_model(mdp)
             sizes.extend((mdp.num_states, mdp.num_actions, mdp.dtype, mdp.is_linear))
             return mdp
@@ -53,8 +53,8 @@ class Periods:
                 "function that builds period t's model from arrays indexed by t"
             )
         if not callable(models):
-            return cls(noted(models), None, horizon, *sizes)
-        traced = trace(lambda t: noted(models(t)), jax.ShapeDtypeStruct((), np.int32))
+            return cls(check_and_measure(models), None, horizon, *sizes)
+        traced = trace(lambda t: check_and_measure(models(t)), jax.ShapeDtypeStruct((), np.int32))
         if overrun := find_overrun(traced, horizon):
             raise ValueError(
                 f"{overrun}, with {name} = {horizon}. Give that table an entry for each period. "
@@ -71,7 +71,8 @@ class Periods:
             policy = check_policy(checks, "policy", policy, fixed).T
         policy = as_array("policy", policy)
         size = self.num_states, self.num_actions
-        # Where S = A, only its type tells actions `[H, S]` from probabilities `[S, A]`.
+        # If H = S = A, actions `[H, S]` and probabilities `[S, A]` have the same shape. Integers
+        # are then read as actions.
         count = max(self.horizon, *policy.shape[:1], 0) if may_be_longer else self.horizon
         is_timed = policy.shape == (count, size[0]) and jnp.issubdtype(policy.dtype, jnp.integer)
         if is_timed and may_be_longer and policy.shape == size and _may_be_chances(policy):
@@ -110,7 +111,8 @@ class Periods:
         mdp, checks, policy = self.model(t), Checks(), self._policy(t)
         if policy is not None:
             policy = policy.T if self.is_checked else check_policy(checks, "policy", policy, mdp)
-            policy = lax.optimization_barrier(policy)  # Or XLA checks it again for each use.
+            # Without the barrier, XLA would repeat the policy's check wherever the policy is used.
+            policy = lax.optimization_barrier(policy)
         return mdp, policy, jnp.asarray(mdp.valid & checks.valid)
 
     def _policy(self, t: Input) -> Any:

@@ -6,11 +6,13 @@ jitted function in the process would compile again.
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 from jax._src import ad_checkpoint, core
 from jax._src.core import Jaxpr, JaxprEqn, Literal, Primitive, Var, jaxprs_in_params
 from jax._src.interpreters import partial_eval
 from jax._src.interpreters.partial_eval import dce_jaxpr
+from jax._src.numpy import lax_numpy
 
 # Newer versions of JAX have merged the two kinds of jaxpr.
 ClosedJaxpr = Jaxpr if hasattr(Jaxpr, "consts") else core.ClosedJaxpr  # type: ignore
@@ -28,7 +30,7 @@ __all__ = [
 
 _AXIS = "jaxdp"
 """The name of an axis that nothing uses. Axis names are part of the key of every cached trace."""
-_TRACE_CACHES = partial_eval.trace_to_jaxpr, ad_checkpoint._trace_to_jaxpr
+_TRACE_CACHES: tuple[Any, ...] = partial_eval.trace_to_jaxpr, ad_checkpoint._trace_to_jaxpr
 """Where `cond`, `switch`, the loops and `checkpoint` keep the traces of their functions."""
 
 
@@ -60,15 +62,19 @@ def fresh_control_flow() -> Iterator[None]:
     finally:
         for cache, misses in zip(_TRACE_CACHES, before, strict=True):
             if cache.cache_info().misses != misses:
-                for function in list(_control_flow_in(cache)):
-                    cache.evict_weakref(function)
+                _forget_control_flow(cache)
 
 
-def _control_flow_in(cache: object) -> Iterator[object]:
-    """The functions that were traced under our axis name, for anything but `jit`."""
-    for reference, context, arguments, _ in cache.cache_keys():  # type: ignore[attr-defined]
-        (purpose,) = (x.traced_for for x in arguments if isinstance(x, core.DebugInfo))
-        if purpose != "jit" and (function := reference()) is not None:
-            (axes,) = (x for x in context if isinstance(x, core.AxisEnv))
-            if axes.axis_exists(_AXIS):
-                yield function
+def _forget_control_flow(cache: Any) -> None:
+    """Forget the functions that were traced under our axis name, for anything but `jit`."""
+    for reference, context, arguments, _ in cache.cache_keys():
+        (purpose,) = (x for x in arguments if isinstance(x, core.DebugInfo))
+        # `jnp.piecewise` takes branches too, and hands them to a jitted function of its own.
+        is_piecewise = purpose.func_src_info.startswith("_piecewise ")
+        if purpose.traced_for == "jit" and not is_piecewise:
+            continue
+        (axes,) = (x for x in context if isinstance(x, core.AxisEnv))
+        if axes.axis_exists(_AXIS) and (function := reference()) is not None:
+            cache.evict_weakref(function)
+            if is_piecewise:
+                lax_numpy._piecewise.clear_cache()  # type: ignore[attr-defined]

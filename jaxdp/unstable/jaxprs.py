@@ -86,7 +86,8 @@ def copy_arrays(jaxpr: Any) -> Any:
         copy = None
         if any(map(operator.is_not, itertools.chain(*old), itertools.chain(*new))):
             copy = body.replace(eqns=eqns, outvars=outvars)
-            copy = ClosedJaxpr(copy, constants) if isinstance(jaxpr, ClosedJaxpr) else copy
+            if isinstance(jaxpr, ClosedJaxpr):
+                copy = jaxpr.replace(jaxpr=copy, consts=constants)
         _COPIES[jaxpr] = copy
     return _COPIES[jaxpr] or jaxpr
 
@@ -106,7 +107,7 @@ def _copy(x: Any) -> Any:
     new = list(map(_copy, old))
     if all(map(operator.is_, old, new)):
         return x
-    invars, nested = structure.unflatten(new)
+    invars, nested = jax.tree.unflatten(structure, new)
     return x.replace(invars=invars, params=x.params | nested)
 
 

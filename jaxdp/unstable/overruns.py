@@ -19,11 +19,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdp.core.checks import is_traced
 from jaxdp.unstable import jaxprs
 from jaxdp.unstable.tracing import Traced
 
 _JAX_FOLDER = f"{Path(jax.__file__).parent}{os.sep}"
+_MOST_PERIODS = 2**20
+"""Of a longer horizon only the first and the last periods are followed, to bound the memory."""
 _IN_NUMPY: dict[str, Any] = {
     "add": np.add,
     "sub": np.subtract,
@@ -83,25 +84,30 @@ class _Fact(NamedTuple):
 def find_overrun(function: Traced, count: int) -> str | None:
     """Describe the first read outside a table that `function(t)` uses, for t below `count`."""
     search = _Search()
-    period = _Fact(np.arange(count, dtype=np.int32), varies=True)
+    periods = np.arange(min(count, _MOST_PERIODS))
+    periods[_MOST_PERIODS // 2 :] += count - len(periods)
+    period = _Fact(periods.astype(np.int32), varies=True)
     inputs = [*map(_fact_of_constant, function.captured), period]
-    marks = np.broadcast_to(_mark_of(search.follow(function.program.jaxpr, inputs, ())), count)
+    outputs = search.follow(function.program.jaxpr, inputs, ())
+    marks = np.broadcast_to(_mark_of(outputs), periods.shape)
     if not marks.any():
         return None
-    t = int(marks.nonzero()[0][0])
-    return f"in period {t}, {search.reads[marks[t] - 1]}"
+    first = marks.nonzero()[0][0]
+    return f"in period {periods[first]}, {search.reads[marks[first] - 1]}"
 
 
 def _fact_of_constant(x: Any) -> _Fact:
-    if is_traced(x) or jnp.issubdtype(getattr(x, "dtype", int), jax.dtypes.extended):
+    is_key = isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.extended)
+    if is_key or isinstance(x, jax.core.Tracer):
         return _Fact()
-    if not np.ndim(x):
+    if not getattr(x, "ndim", 0):
         return _Fact(np.asarray(x))
     return _Fact(table=x if x.dtype.kind in "iub" else None)
 
 
 def _mark_of(facts: Sequence[_Fact]) -> Any:
-    return functools.reduce(np.maximum, (fact.mark for fact in facts), 0)
+    marks = [fact.mark for fact in facts if isinstance(fact.mark, np.ndarray)]
+    return functools.reduce(np.maximum, marks, 0)
 
 
 def _merge(facts: Sequence[_Fact]) -> _Fact:
@@ -130,8 +136,9 @@ class _Search:
     def apply(self, path: tuple[Any, ...], facts: list[_Fact]) -> list[_Fact]:
         equation = path[0]
         name, params = equation.primitive.name, equation.params
-        matters = any(np.any(x.mark) or np.ndim(x.value) or x.columns for x in facts)
-        if not matters and any(x.value is None and x.table is None for x in facts):
+        is_known = [x.value is not None or x.table is not None or x.columns for x in facts]
+        gives_period = any(known and x.varies for known, x in zip(is_known, facts, strict=True))
+        if not (all(is_known) or gives_period or isinstance(_mark_of(facts), np.ndarray)):
             is_flag = [variable.aval.dtype == bool for variable in equation.outvars]
             return [(x := _merge(facts))._replace(is_switch=x.is_switch or y) for y in is_flag]
         if (body := jaxprs.called(equation)) is not None:
@@ -194,7 +201,7 @@ def _compute(path: tuple[Any, ...], facts: list[_Fact]) -> _Fact:
         result = result._replace(is_joined=True, columns=columns)
     if name in _PICKING and result.is_joined and _is_users(path):
         result = result._replace(mark=_mark_of([x for x in facts if not x.is_joined]))
-    if name in ("mul", "and", "or"):
+    if name in ("mul", "and", "or") and np.any(result.mark):
         marks = (x.mark * _lets_through(other, path) for x, other in itertools.permutations(facts))
         result = result._replace(mark=np.maximum(*marks))
     if result.value is not None:
@@ -209,7 +216,8 @@ def _select(which: _Fact, cases: Sequence[_Fact], path: tuple[Any, ...]) -> _Fac
     if which.value is None:
         return result._replace(mark=which.mark) if which.varies and _is_users(path) else result
     choose = functools.partial(_IN_NUMPY["select_n"], which.value)
-    result = result._replace(mark=np.maximum(which.mark, choose(*(x.mark for x in cases))))
+    if np.any(result.mark):
+        result = result._replace(mark=np.maximum(which.mark, choose(*(x.mark for x in cases))))
     if any(case.value is None for case in cases):
         return result
     return result._replace(value=np.asarray(choose(*(case.value for case in cases))))

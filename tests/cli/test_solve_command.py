@@ -125,7 +125,7 @@ def test_short_stretches_lengthen_until_the_solver_sees_its_own_stall(command, m
 
 SUBCLASS = """
 import jax, jax.numpy as jnp, numpy as np
-from jaxdp.models.base import MDP, model
+from jaxdp import MDP, model
 
 class Halve:
     def __call__(self, value):

@@ -273,3 +273,9 @@ def test_public_files():
         )
     with pytest.raises(ValueError, match="idoutcome"):
         jaxdp.load(PUBLIC / "small_oneaction.csv")
+
+
+def test_a_saved_end_with_the_only_fractional_label_opens(tmp_path):
+    mdp = jaxdp.from_transitions([0, 1], [0, 0], [1, 2], [1.0, 1.0], [1.0, 1.0])
+    jaxdp.save(tmp_path / "model.csv", mdp, states=[0, 1, 1.5])
+    assert jaxdp.load(tmp_path / "model.csv").states == [0, 1, 1.5]

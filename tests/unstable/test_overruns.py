@@ -78,6 +78,12 @@ def test_a_read_that_is_inside_or_discarded_or_has_a_mode_is_allowed(name, compi
     assert not compilations
 
 
+def test_a_vast_horizon_is_checked_at_its_end_in_little_memory():
+    function = trace(lambda t: LONG[t // 10**8], jax.ShapeDtypeStruct((), np.int32))
+    assert find_overrun(function, 10**9) is None
+    assert find_overrun(function, 10**9 + 1).startswith(f"in period {10**9},")
+
+
 def dense(prices):
     return lambda t: jaxdp.dense_mdp(np.ones((1, 1, 1)), prices(t).reshape(1, 1))
 

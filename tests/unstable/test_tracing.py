@@ -119,6 +119,7 @@ BEHIND = {
     "cond": lambda x: lax.cond(x > 0, scaled, jnp.sin, x),
     "batched cond": lambda x: jax.vmap(BEHIND["cond"])(x[None])[0],
     "switch": lambda x: lax.switch(jnp.int32(x), [jnp.sin, scaled], x),
+    "piecewise": lambda x: jnp.piecewise(x, [x > 0], [scaled, 0.0]),
     "checkpoint": rematerialised,
     "scan": lambda x: lax.scan(scan_step, x, length=1)[0],
     "fori_loop": lambda x: lax.fori_loop(0, 1, scaled_step, x),
