@@ -131,7 +131,7 @@ class _Run:
         self, labelled: Labelled, gamma: float, solution: Solution, solver: str, tol: float | None
     ) -> None:
         self.labelled, self.mdp, self.gamma, self.solution = labelled, labelled.mdp, gamma, solution
-        self.solver, self.tol = solver, tol
+        self.solver, self.tol, self.choice = solver, tol, choose_method(self.mdp, gamma)
         self.value, self.bound = np.asarray(solution.value), float(solution.error_bound)
         self.finite = np.isfinite(self.value)
         self.has_numbers = not np.isnan(self.value).any()
@@ -144,7 +144,7 @@ class _Run:
         return math.ceil(math.log(factor) / -math.log(self.gamma))
 
     def method(self) -> list[str]:
-        mdp, choice = self.mdp, choose_method(self.mdp)
+        mdp, choice = self.mdp, self.choice
         chosen = f"solve chose {choice.method}. {choice.reason}"
         if self.solver != "solve":
             chosen = f"You chose {self.solver}. solve would choose {choice.method}. {choice.reason}"
@@ -169,7 +169,7 @@ class _Run:
                 "from 0 where that is sound, and otherwise from that policy's value, which is at "
                 "most V*."
             ]
-        starts = {"solve": choose_method(self.mdp).start, "policy iteration": GREEDY_START}
+        starts = {"solve": self.choice.start, "policy iteration": GREEDY_START}
         first = starts.get(self.solver, "V = 0")
         distance = _largest(self.value[self.finite])
         return [

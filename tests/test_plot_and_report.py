@@ -94,7 +94,7 @@ def test_policy_changes_take_a_slice_of_more_axes(ax):
 
 def test_the_reports_evaluation_shares_nothing_with_the_solvers(monkeypatch):
     exact, policy = reference.policy_iteration(*reference.gridworld(4, 4, 0.1), 0.99)
-    for name in ("expect", "q", "drift", "backup"):
+    for name in ("expect", "q", "drift", "backups"):
         monkeypatch.setattr(type(GRID), name, None)
     found = independent.evaluate(GRID, policy, 0.99, np.zeros(16))
     assert np.abs(found.value - exact).max() <= found.error_bound < 1e-10

@@ -41,11 +41,13 @@ def summarise(
     mdp, status, solver = model.mdp, Status(int(solution.status)), request.solver
     size, criterion = describe(mdp.num_states, mdp.num_actions), request.criterion
     solution, aim = criterion.first(solution), criterion.describe(f"{criterion.gamma or 0:.16g}")
-    method = choose_method(mdp).method if solver == "solve" else solver.replace("_", " ")
+    method = criterion.method or solver.replace("_", " ")
+    if method == "solve":
+        method = choose_method(mdp, criterion.gamma).method
     facts = {
         "Model": f"{source.name}: {size}, {len(ends_of(model)):,} terminal, {aim}",
         **model_facts(model, criterion, is_file=source.is_file),
-        "Method": criterion.method or method,
+        "Method": method,
         "Status": status.name + ("" if solution.converged else f". {status.message}"),
         "Error bound": f"{solution.error_bound:.1e}",
         "Work": f"{solution.iterations:,} iterations, {solution.sweeps:,} sweeps",
