@@ -13,30 +13,29 @@ from jax import Array, lax
 
 from jaxdp.core.control import repeat, select
 from jaxdp.core.reductions import full_precision, norm, peaks, roundoff
-from jaxdp.linear.base import LinearSolver, Request
-from jaxdp.linear.system import Operator
+from jaxdp.linear.system import LinearSolver, Operator, Request, crossing, diagonal, operator
+from jaxdp.models import capabilities
 from jaxdp.textbook.chain import Solved
 from jaxdp.unstable.host import lane_by_lane
 
-_FIRST_LENGTH = 16
-"""Steps in the first pair of rounds. Each pair is twice as long as the one before."""
-_MOST_PAIRS = 19
-"""Eight million steps in the last of them."""
+_FIRST_LENGTH, _LAST_ROUND = 16, 38
+"""Rounds come in pairs, each twice as long as the one before: from 16 steps up to four million."""
+_SWEEPS_A_TEST = 4
 _QUICK = 256
-"""Sweeps that shrink the error by this factor in one round need no help."""
+"""A round is quick if it shrinks the error by this factor, and slow otherwise."""
 _NEAR_FLOOR = 32
-"""Within this many roundings, a round that does not halve the error shows that it is noise."""
+"""A residual within this many times its rounding is good enough once it has stopped falling."""
 ROUGHLY = 1 / (2 * _NEAR_FLOOR)
 """Where every state pays 1, asking for this residual gives an answer within a factor of 2."""
 _INFLOW_ROUNDINGS = 16
-"""A transposed equation adds up whole terms and not differences, from any number of states."""
-_SWEEPS_A_TEST = 4
+"""A transposed equation rounds this many times more. It adds up whole terms from any number of
+states, where the other adds up differences."""
 _LEVERAGE = 64
 """An elimination may cost this many times the slow rounds before it: far more would follow them."""
 _FAR = 256
 """A chain that takes this many steps to cross is slow, and needs no round to show it."""
 _HAND_OVER = 2**18
-"""Multiply-adds that take as long as handing a system over does."""
+"""Multiply-adds that take as long as handing a system over to an elimination does."""
 LONG = {"float64": 2.0**32, "float32": 2.0**14}
 """The error is up to the residual times the length of an episode. Over this many steps, a residual
 of one rounding may thus spoil the default accuracy, and an elimination is asked for."""
@@ -45,14 +44,54 @@ _TOO_LONG = 2**8
 
 
 class _Point(NamedTuple):
+    """A candidate for the answer. A state is wrong if its residual is above its own rounding."""
+
     x: Array
     unsolved: Array
-    """The residual, less any noise in states far larger than those that are still wrong."""
+    """The residual, without the rounding of states whose values dwarf the wrong states' errors."""
     error: Array
-    """The size of the residual in the states where it is above their rounding."""
+    """The size of the residual in the wrong states."""
     goal: Array
-    """A residual that would do in all of those states."""
+    """A residual that would be small enough in all of them."""
     is_near_floor: Array
+
+
+class _Scaled:
+    """The system with each equation divided by its diagonal, as `y = b + onward(y)`.
+
+    That takes the waiting out of a state that is slow to leave. In the transposed system it is the
+    unknowns that are scaled, and it is the sum of the errors that shrinks and not the largest.
+    """
+
+    def __init__(self, request: Request, transpose: bool) -> None:
+        self.request, self.transpose = request, transpose
+        self.apply, own = operator(request.system, transpose), diagonal(request.system)
+        scale = 1 / jnp.where(own > 0, own, 1)
+        self.rows, self.columns = (1, scale) if transpose else (scale, 1)
+
+    def onward(self, y: Array) -> Array:
+        return y - self.rows * self.apply(self.columns * y)
+
+    def measure(self, x: Array) -> _Point:
+        """Compare each state's residual with the rounding of the terms of its own equation."""
+        b = self.request.system.rewards
+        residual = self.rows * (b - self.apply(x))
+        terms = abs(self.rows * b) + abs(x) + abs(abs(x) - self.apply(abs(x)))
+        terms += jnp.minimum(norm(x), 1) / len(b)  # So that a state worth 0 can be right too.
+        unit = roundoff(b) * (_INFLOW_ROUNDINGS if self.transpose else 1)
+        floor = jnp.maximum(self.request.enough, unit * terms)
+        is_wrong = ~(abs(residual) <= floor)
+        excess = jnp.where(is_wrong, abs(residual), 0)
+        worst, negated_floor, beyond = peaks(
+            excess, jnp.where(is_wrong, -floor, -jnp.inf), abs(residual) - _NEAR_FLOOR * floor
+        )
+        return _Point(
+            x=x,
+            unsolved=jnp.where(abs(residual) > _NEAR_FLOOR * worst, 0, residual),
+            error=excess.sum() if self.transpose else worst,
+            goal=jnp.maximum(-negated_floor, roundoff(b) * worst) / 4,
+            is_near_floor=beyond <= 0,
+        )
 
 
 class _Round(NamedTuple):
@@ -64,67 +103,49 @@ class _Round(NamedTuple):
     ok: Array
 
 
-def iteration(request: Request, *, transpose: bool, helper: LinearSolver | None = None) -> Solved:
+def solve_by_rounds(
+    request: Request, *, transpose: bool, eliminate: LinearSolver | None = None
+) -> Solved:
     """Rounds of sweeps, which never do harm, in turn with rounds of BiCGSTAB if they were slow."""
-    system, b = request.system, request.system.rewards
-    apply, is_zero = system.operator(transpose), (b == 0).all()
-    # Dividing each equation by its diagonal takes the waiting out of a state that is slow to leave.
-    # In the transposed system that scales the unknowns, and the sum of the errors contracts.
-    diagonal = system.diagonal()
-    scale = 1 / jnp.where(diagonal > 0, diagonal, 1)
-    rows, columns = (1, scale) if transpose else (scale, 1)
-    size = (lambda x: abs(x).sum()) if transpose else norm
-    unit = roundoff(b) * (_INFLOW_ROUNDINGS if transpose else 1)
-    crossing, long = system.crossing(), LONG[b.dtype.name]
+    b, scaled = request.system.rewards, _Scaled(request, transpose)
+    is_zero, long = (b == 0).all(), LONG[b.dtype.name]
+    steps = jnp.where(is_zero, 0, request.steps)  # An answer of 0 is exact, however long they are.
+    steps_across = crossing(request.system)
     patience = 4 * len(b) + 1024  # Long enough for a value to cross the longest path many times.
-
-    def onward(y: Array) -> Array:
-        return y - rows * apply(columns * y)
-
-    def measured(x: Array) -> _Point:
-        residual = rows * (b - apply(x))
-        terms = (
-            abs(rows * b) + abs(x) + abs(abs(x) - apply(abs(x))) + jnp.minimum(norm(x), 1) / len(b)
-        )
-        floor = jnp.maximum(request.enough, unit * terms)
-        is_wrong = ~(abs(residual) <= floor)
-        excess = jnp.where(is_wrong, abs(residual), 0)
-        worst, goal, far = peaks(
-            excess, jnp.where(is_wrong, -floor, -jnp.inf), abs(residual) - _NEAR_FLOOR * floor
-        )
-        unsolved = jnp.where(abs(residual) > _NEAR_FLOOR * worst, 0, residual)
-        goal = jnp.maximum(-goal, roundoff(b) * worst)
-        return _Point(x, unsolved, size(excess), goal / 4, far <= 0)
 
     def one_round(n: Array, old: _Round) -> _Round:
         # Round 0 only measures the guess. Then odd rounds sweep, and even ones use BiCGSTAB.
         point, live, is_sweeping = old.point, ~old.finished & (n > 0), n % 2 == 1
         length = _FIRST_LENGTH << jnp.maximum(n - 1, 0) // 2
         is_slow = live & ~is_sweeping & (point.error > old.error_before / _QUICK)
-        swept, sweeps = _sweeps(onward, point, length, live & is_sweeping)
-        jump, steps = _bicgstab(onward, point, length, is_slow)
-        tried = measured(point.x + columns * (swept + jump))
+        swept, sweeps = _sweep(scaled.onward, point, length, live & is_sweeping)
+        jump, more = _bicgstab(scaled.onward, point, length, is_slow)
+        tried = scaled.measure(point.x + scaled.columns * (swept + jump))
         point = select(is_sweeping | (n == 0) | (tried.error < point.error / 2), tried, point)
         is_noise = point.is_near_floor & (point.error > old.error_before / 2)
-        hopeless = ~(point.error < 0.99 * old.error_before) & (length >= patience)
-        ended = ~is_sweeping & (is_noise | hopeless | (n >= 2 * _MOST_PAIRS))
-        before = jnp.where(is_sweeping, old.error_before, point.error)
-        finished = ended | (point.error == 0)
-        ok = point.is_near_floor & ((request.steps <= _TOO_LONG * long) | is_zero)
-        new = _Round(point, before, old.sweeps + sweeps + steps + 1, finished, ok)
-        return new if helper is None else helped(helper, old, new, n)
+        is_hopeless = ~(point.error < 0.99 * old.error_before) & (length >= patience)
+        gives_up = ~is_sweeping & (is_noise | is_hopeless | (n >= _LAST_ROUND))
+        new = _Round(
+            point=point,
+            error_before=jnp.where(is_sweeping, old.error_before, point.error),
+            sweeps=old.sweeps + sweeps + more + 1,
+            finished=gives_up | (point.error == 0),
+            ok=point.is_near_floor & (steps <= _TOO_LONG * long),
+        )
+        return new if eliminate is None else offer(eliminate, old, new, n)
 
-    def helped(helper: LinearSolver, old: _Round, new: _Round, n: Array) -> _Round:
-        x, sweeps = new.point.x, jnp.where(n == 0, crossing, new.sweeps)
-        spent = sweeps * float(system.chain.work)
+    def offer(eliminate: LinearSolver, old: _Round, new: _Round, n: Array) -> _Round:
+        """Offer the system to an elimination if the rounds are slow, failed, or leave a doubt."""
+        x, sweeps = new.point.x, jnp.where(n == 0, steps_across, new.sweeps)
+        spent = sweeps * float(capabilities.work(request.system.chain))
         is_slow = (n % 2 == 0) & ~(new.point.error <= old.error_before / _QUICK)
-        is_slow = ~new.ok & jnp.where(n == 0, crossing >= _FAR, is_slow)
-        is_long = (norm(x) > long * norm(b)) | ((request.steps > long) & ~is_zero)
+        is_slow = ~new.ok & jnp.where(n == 0, steps_across >= _FAR, is_slow)
+        is_long = (norm(x) > long * norm(b)) | (steps > long)
         asks = jnp.where(new.finished, ~new.ok | is_long, is_slow & (spent >= _HAND_OVER))
         effort = jnp.where(new.finished & ~new.ok, jnp.inf, _LEVERAGE * jnp.fmax(spent, _HAND_OVER))
         solved = lane_by_lane(
             asks & ~old.finished,
-            lambda request: helper(request, transpose=transpose),
+            lambda request: eliminate(request, transpose=transpose),
             Solved(x, jnp.bool_(False), jnp.int32(0)),
             request._replace(effort=effort),
         )
@@ -142,7 +163,7 @@ def iteration(request: Request, *, transpose: bool, helper: LinearSolver | None 
     return Solved(end.point.x, end.ok, end.sweeps)
 
 
-def _sweeps(onward: Operator, point: _Point, length: Array, live: Array) -> tuple[Array, Array]:
+def _sweep(onward: Operator, point: _Point, length: Array, live: Array) -> tuple[Array, Array]:
     """Sum the series `b + onward(b) + ...`. The next term is the residual of the sum so far."""
 
     def add_terms(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -197,7 +218,7 @@ def _bicgstab(onward: Operator, point: _Point, length: Array, live: Array) -> tu
         return _Krylov(x, residual, direction, rho, error, best, best_error, old.sweeps + 2)
 
     def unfinished(n: Array, state: _Krylov) -> Array:
-        # Starting again would lose what it has learnt, so it goes on while it is quick.
+        # A new round would lose the directions found so far, so a quick one may overrun its length.
         has_time = (n < length) | (state.best_error < _QUICK ** (-n / length))
         return live & has_time & (state.error > goal) & (state.error < 1 / roundoff(b))
 

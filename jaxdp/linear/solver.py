@@ -11,12 +11,10 @@ from jax import Array, lax
 
 from jaxdp.core.control import when
 from jaxdp.core.reductions import norm
-from jaxdp.linear.base import LinearSolver, Request
-from jaxdp.linear.direct import elimination
-from jaxdp.linear.iterative import LONG, ROUGHLY, iteration
-from jaxdp.linear.system import System
+from jaxdp.linear.iterative import LONG, ROUGHLY, solve_by_rounds
+from jaxdp.linear.system import LinearSolver, Request
 from jaxdp.models.entries import has_entries
-from jaxdp.textbook.chain import Solved
+from jaxdp.textbook.chain import Solved, System, eliminate
 from jaxdp.textbook.model import MDP
 from jaxdp.unstable import host
 
@@ -32,8 +30,8 @@ def _dense_elimination(request: Request, *, transpose: bool) -> Solved:
     declined = Solved(b, jnp.bool_(False), jnp.int32(0))
     if len(b) > RESCUE_STATES:
         return declined
-    eliminate = functools.partial(elimination, request, transpose=transpose, at_once=False)
-    return lax.cond(request.effort >= float(len(b)) ** 3, eliminate, lambda: declined)
+    invert = functools.partial(eliminate, request.system, transpose=transpose, at_once=False)
+    return lax.cond(request.effort >= float(len(b)) ** 3, invert, lambda: declined)
 
 
 def _solve_on_host(*arguments: Any) -> tuple[Any, bool, int]:
@@ -63,11 +61,11 @@ def _any_elimination(request: Request, *, transpose: bool) -> Solved:
 def solver_for(chain: MDP) -> LinearSolver:
     """The solver that suits a chain of this size and kind."""
     if chain.num_states <= DIRECT_STATES:
-        return elimination
+        return lambda request, transpose: eliminate(request.system, transpose=transpose)
     if has_entries(chain):
-        return functools.partial(iteration, helper=_any_elimination)
+        return functools.partial(solve_by_rounds, eliminate=_any_elimination)
     is_small = chain.num_states <= RESCUE_STATES
-    return functools.partial(iteration, helper=_dense_elimination if is_small else None)
+    return functools.partial(solve_by_rounds, eliminate=_dense_elimination if is_small else None)
 
 
 def solve(

@@ -1,6 +1,8 @@
-"""The linear system of a Markov chain."""
+"""What a linear solver is asked, and what it may ask of a system."""
 
+import math
 from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +11,31 @@ from jax import Array, lax
 from jaxdp.models.entries import Entries
 from jaxdp.models.scaled import Stopped
 from jaxdp.models.sparse import gather
-from jaxdp.textbook.chain import System
+from jaxdp.textbook.chain import Solved, System
 from jaxdp.textbook.model import MDP
 
 Operator = Callable[[Array], Array]
+
+
+class Request(NamedTuple):
+    """A system to solve, and how well."""
+
+    system: System
+    guess: Array
+    enough: Array | float
+    """A residual that is small enough. At 0, each equation is solved down to its own rounding."""
+    active: Array | bool
+    """False in a lane whose answer is not needed."""
+    steps: Array | float
+    """The longest expected episode, or 0 if it is not known. See `longest_episode`."""
+    effort: Array | float = math.inf
+    """The multiply-adds that are worth spending. An elimination declines if it would need more."""
+
+
+class LinearSolver(Protocol):
+    """Solves `(I - gamma P) x = rewards`, or with `transpose`, the same with P transposed."""
+
+    def __call__(self, request: Request, *, transpose: bool) -> Solved: ...
 
 
 def stop_at(system: System, states: Array) -> System:

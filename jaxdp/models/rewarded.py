@@ -1,7 +1,9 @@
 """A model with other rewards."""
 
 import dataclasses
+from typing import Any
 
+import jax
 from jax import Array
 
 from jaxdp.core.pytrees import model
@@ -15,12 +17,20 @@ from jaxdp.textbook.model import MDP
 
 
 def rewarded(mdp: MDP, rewards: Array, error: Array, valid: Array) -> MDP:
-    """The same transitions, paying `rewards[A, S]` whatever the outcome."""
+    """The same transitions, paying `rewards[A, S]` whatever the outcome.
+
+    `error` is the most that the rewards are off: one number, or a table `[A, S]`.
+    """
     if isinstance(mdp, Discounted):  # It stays outermost, where samplers and refusals find it.
         return dataclasses.replace(mdp, mdp=rewarded(mdp.mdp, rewards, error, valid))
-    fields = {"rewards": rewards, "reward_error": error, "valid": mdp.valid & valid}
+    fields: dict[str, Any] = {
+        "rewards": rewards,
+        "reward_error": error.max(),
+        "valid": mdp.valid & valid,
+    }
+    fields["row_errors"] = error if error.ndim else None
     if isinstance(mdp, SparseMDP | DenseMDP):  # These keep their own kernels and their files.
-        return dataclasses.replace(mdp.for_solvers(), **fields, row_errors=None)
+        return dataclasses.replace(mdp.for_solvers(), **fields)
     return Rewarded(mdp.for_solvers(), **fields)
 
 
@@ -31,6 +41,7 @@ class Rewarded(SameTransitions):
     rewards: Array
     reward_error: Array
     valid: Array
+    row_errors: Array | None
 
     @property
     def has_end(self) -> Array:
@@ -48,4 +59,6 @@ class Rewarded(SameTransitions):
     def restrict(self, action: Array) -> MDP | None:
         if (chain := self.mdp.restrict(action)) is None:
             return None
-        return dataclasses.replace(self, mdp=chain, rewards=pick(self.rewards, action)[None])
+        tables = {"rewards": self.rewards, "row_errors": self.row_errors}
+        taken = jax.tree.map(lambda table: pick(table, action)[None], tables)
+        return dataclasses.replace(self, mdp=chain, **taken)

@@ -16,7 +16,6 @@ from jax import Array, lax
 
 from jaxdp.builders.arguments import by_row, check_model, choices
 from jaxdp.certificate import statewise
-from jaxdp.certificate.stall import NEGLIGIBLE
 from jaxdp.core.checks import Input, as_array, check_shape, is_traced, namespace
 from jaxdp.core.control import repeat, select
 from jaxdp.core.discount import Discount
@@ -141,22 +140,22 @@ class _Problem(NamedTuple):
         """`[2, A, S]`, the rewards and the costs."""
         return jnp.stack([jnp.where(self.mdp.available, self.mdp.rewards, 0), self.costs])
 
-    def weighted(self, weights: Array, active: Array) -> Bellman:
+    def weigh(self, weights: Array, active: Array) -> Bellman:
         """The equation whose rewards are this mix of the rewards and the costs."""
         terms = weights[:, None, None] * self.tables
-        cancelled = lax.stop_gradient(norm(abs(terms).min(0)))
-        error = abs(weights[0]) * self.mdp.reward_error + 2 * roundoff(terms) * cancelled
+        cancelled = abs(terms).sum(0) - abs(terms.sum(0))
+        errors = abs(weights[0]) * self.mdp.reward_errors + 2 * roundoff(terms) * cancelled
         rewards = jnp.where(self.mdp.available, terms.sum(0), -jnp.inf)
-        return FastBellman(
-            rewarded(self.mdp, rewards, error, active), self.discount, Maximum(), active
-        )
+        mdp = rewarded(self.mdp, rewards, errors, active)
+        return FastBellman(mdp, self.discount, Maximum(), active)
 
     def solve(self, system: System, b: Array, active: Array, *, transpose: bool = False) -> Array:
         """A differentiable linear solve. No episode is longer than the discount's horizon."""
         steps = 1 / self.discount.complement
         return implicit.solve_linear(system, b, active, transpose=transpose, steps=steps)
 
-    def point(self, policy: Array, active: Array) -> _Point:
+    def locate(self, policy: Array, active: Array) -> _Point:
+        """Where a policy lies in the plane of rewards and costs."""
         system = Bellman(self.mdp, self.discount, Maximum(), active).system(policy)
         visits = self.solve(system, self.start, active, transpose=True)
         visits -= lax.stop_gradient(jnp.minimum(visits, 0))
@@ -164,6 +163,7 @@ class _Problem(NamedTuple):
         return _Point(policy, visits, terms.sum(1), abs(terms).sum(1))
 
     def affords(self, point: _Point) -> Array:
+        """Whether a policy keeps the budget, up to rounding."""
         slack = _TOTAL_ROUNDINGS * roundoff(point.sizes) * point.sizes[1]
         return point.totals[1] <= self.budget + slack
 
@@ -171,6 +171,7 @@ class _Problem(NamedTuple):
 class _Search(NamedTuple):
     cheap: _Point
     dear: _Point
+    """The best policies so far within the budget and beyond it."""
     weights: Array
     value: Array
     policy: Array
@@ -180,6 +181,7 @@ class _Search(NamedTuple):
 
 
 def _price(cheap: Array, dear: Array) -> Array:
+    """The slope of the chord between two policies' totals."""
     reward, cost = dear - cheap
     return jnp.where((cost > 0) & (reward > 0), reward / jnp.where(cost > 0, cost, 1), 0)
 
@@ -190,11 +192,11 @@ def _search(problem: _Problem, active: Array) -> _Search:
     def advance(n: Array, old: _Search) -> _Search:
         price = jnp.where(n == 1, 1, _price(old.cheap.totals, old.dear.totals))
         weights = jnp.stack([(n != 1).astype(price.dtype), -price])
-        bellman = problem.weighted(weights, old.goes_on)
+        bellman = problem.weigh(weights, old.goes_on)
         first = jnp.where(n < 2, bellman.greedy(bellman.q(None)), old.policy)
         run = iterate(PolicyIteration(), bellman, Iterate(old.value, first))
         policy = run.policy
-        new = problem.point(policy, old.goes_on)
+        new = problem.locate(policy, old.goes_on)
         noise = _TOTAL_ROUNDINGS * roundoff(price) * (abs(weights) * new.sizes).sum()
         is_above = (n < 2) | ((weights * (new.totals - old.dear.totals)).sum() > noise)
         is_cheap = problem.affords(new)
@@ -222,7 +224,7 @@ def _mix(problem: _Problem, found: _Search, active: Array) -> tuple[Array, Array
     pair = [
         jnp.where(_is_reached(x.visits), x.policy, found.policy) for x in (found.cheap, found.dear)
     ]
-    both = jax.vmap(problem.point, (0, None))(jnp.stack(pair), active)
+    both = jax.vmap(problem.locate, (0, None))(jnp.stack(pair), active)
     low, high = both.totals[:, 1]
     binds = (found.solves > 2) & (high > low)
     share = (jnp.where(binds, problem.budget, low) - low) / jnp.where(binds, high - low, 1)
@@ -237,52 +239,57 @@ def _mix(problem: _Problem, found: _Search, active: Array) -> tuple[Array, Array
     return policy, jnp.where(binds, _price(*both.totals), 0)
 
 
-def _errors(
-    bellman: Bellman, value: Array, policy: Array, tol: Array | None = None
+def _bound_errors(
+    bellman: Bellman, value: Array, policy: Array, scale: Array
 ) -> tuple[Array, Array]:
-    """`[S]`, how far a value is from its equation's answer, and whether that is near enough."""
+    """`[S]`, how far a value is from its equation's answer, and whether that is near enough.
+
+    Each state is judged at its own scale, or at `scale` if that is larger.
+    """
     change = abs(bellman.best(bellman.advantages(value)))
     change += bellman.best(jnp.where(bellman.mdp.available, bellman.rounding(value), 0))
     bound = jnp.full_like(value, round_up(peak(change) / bellman.discount.complement))
-    tolerance = Tolerance(tol, Bounds.of(bellman).reward_size)
-    errors = statewise.Errors(bound, bound, jnp.zeros_like(value))
+    tolerance = Tolerance(None, Bounds.of(bellman).reward_size)
+    errors = statewise.Errors(bound, bound, jnp.full_like(value, scale))
     errors, holds = statewise.tighten(bellman, value, policy, errors, tolerance)
     return errors.bound, holds
 
 
-def _verdict(
+def _certify(
     problem: _Problem, found: _Search, policy: Array, values: Array, active: Array
 ) -> tuple[Array, Array]:
-    """The status and the bound. No policy within the budget beats `V(price) + price * budget`."""
-    start, budget, only = problem.start, problem.budget, jnp.zeros_like(found.policy)
+    """The status and the bound, given the policy's values `[2, S]` for the reward and the cost.
 
-    def of_policy(weights: Array, value: Array) -> tuple[Array, Array]:
-        bellman = problem.weighted(weights, active)
-        return _errors(dataclasses.replace(bellman, mdp=bellman.system(policy).chain), value, only)
-
-    errors, are_near = jax.vmap(of_policy)(jnp.eye(2, dtype=start.dtype), values)
-    (reward, cost), (reward_error, cost_error) = (
-        (x * start[None]).sum(1) for x in (values, errors)
-    )
+    Whatever the price, no policy within the budget earns more than `V(price) + price * budget`,
+    where V is the best value of the reward less the priced cost. So a policy that earns that much
+    and keeps the budget is optimal.
+    """
+    start, budget = problem.start, problem.budget
     price, sizes = -found.weights[1], jnp.maximum(found.cheap.sizes, found.dear.sizes)
-    may_lose, may_overspend = (
-        Tolerance(None, norm(x)).allowed(size, norm(v))
-        for x, size, v in zip(problem.tables, sizes, values, strict=True)
+
+    def check_policy_value(weights: Array, value: Array) -> tuple[Array, Array]:
+        bellman = problem.weigh(weights, active)
+        chain = dataclasses.replace(bellman, mdp=bellman.system(policy).chain)
+        return _bound_errors(chain, value, jnp.zeros_like(found.policy), jnp.zeros_like(price))
+
+    errors, are_near = jax.vmap(check_policy_value)(jnp.eye(2, dtype=start.dtype), values)
+    # Rewards and priced costs may cancel to 0, so V is judged at the scale of its terms.
+    priced, scale = problem.weigh(found.weights, active), (abs(found.weights) * sizes).sum()
+    error, is_near = _bound_errors(priced, found.value, found.policy, scale)
+    reward, cost, reward_error, cost_error, best, best_error = (
+        (start * x).sum() for x in (*values, *errors, found.value, error)
     )
-    # Rewards and priced costs may cancel to 0, so their sum is judged at the scale of its terms.
-    allowed = may_lose + price * may_overspend
-    priced = problem.weighted(found.weights, active)
-    error, _ = _errors(priced, found.value, found.policy, NEGLIGIBLE * allowed)
-    best, best_error = (start * found.value).sum(), (start * error).sum()
     worth = jnp.where(price > 0, price * budget, 0)
     gap, excess = abs(best + worth - reward), jnp.maximum(cost - budget, 0)
-    holds = are_near.all() & (gap + best_error <= allowed) & (excess <= may_overspend)
-    summing = (
-        len(start)
-        * roundoff(start)
-        * ((start * (abs(found.value) + abs(values[0]))).sum() + abs(worth))
+    may_lose, may_overspend = (
+        Tolerance(None, norm(table)).allowed(size, norm(value))
+        for table, size, value in zip(problem.tables, sizes, values, strict=True)
     )
-    bound = gap + best_error + reward_error + price * (excess + cost_error) + summing
+    is_optimal = (gap <= may_lose + price * may_overspend) & (excess <= may_overspend)
+    holds = are_near.all() & is_near & is_optimal
+    summed = (start * (abs(found.value) + abs(values[0]))).sum() + abs(worth)
+    bound = gap + best_error + reward_error + price * (excess + cost_error)
+    bound += len(start) * roundoff(start) * summed
 
     was_cheapest = found.solves == 2  # Then `best` is minus the least cost.
     is_infeasible = was_cheapest & (-best - best_error > budget)
@@ -302,7 +309,7 @@ def _solve(problem: _Problem) -> ConstrainedSolution:
     sides = (problem.tables * policy[None]).sum(1)
     values = jax.vmap(lambda side: problem.solve(system, side, active))(sides)
     values = jnp.where(problem.mdp.terminal[None], 0, values)
-    status, bound = _verdict(frozen, found, *lax.stop_gradient((policy, values)), active)
+    status, bound = _certify(frozen, found, *lax.stop_gradient((policy, values)), active)
     price = jnp.where(status == Status.INFEASIBLE, jnp.inf, price)
     numbers: Any = policy.T, values[0], (problem.start * values[1]).sum(), price
     numbers = select(active, numbers, jax.tree.map(unused, numbers))

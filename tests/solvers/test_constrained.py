@@ -1,5 +1,7 @@
 """One budget, against the linear program over occupancies."""
 
+from fractions import Fraction
+
 import jax
 import numpy as np
 import pytest
@@ -86,6 +88,16 @@ def test_a_priced_value_of_zero_converges():
     found = jaxdp.solve_constrained(lever, 0.9, [[0.0, 1.0, 3.0]], 5.0)
     assert found.converged
     assert abs(found.value[0] - 5) <= found.error_bound < 1e-12
+
+
+@pytest.mark.exhaustive
+def test_the_bound_covers_a_bet_that_is_fair_up_to_rounding():
+    chances, rewards = np.array([[[0.3, 0.7]] * 2]), np.array([[[0, 0], [7.0, -3.0]]])
+    bet = jaxdp.sparse_mdp(np.zeros((1, 2, 2), int), chances, rewards)
+    found = jaxdp.solve_constrained(bet, 0.5, [[0.0, 1.0]], 5.0)
+    best = 2 * (7 * Fraction(0.3) - 3 * Fraction(0.7))
+    assert found.converged
+    assert abs(best - Fraction(float(found.value[0]))) <= float(found.error_bound) < 1e-12
 
 
 @pytest.mark.parametrize(
