@@ -1,7 +1,6 @@
 """What can be read off a value or a policy. All of it is differentiable and works under `vmap`."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -29,6 +28,7 @@ from jaxdp.textbook.bellman import Bellman
 from jaxdp.textbook.chain import follow
 from jaxdp.textbook.model import MDP
 from jaxdp.textbook.rules import LogSumExp, Maximum
+from jaxdp.unstable.compiling import compiled
 
 
 def q_values(mdp: MDP, value: Input, gamma: Input) -> Array:
@@ -53,7 +53,7 @@ def _split(mdp: MDP, value: Array, gamma: Array) -> tuple[Array, Array]:
     return jnp.where(lost | mdp.terminal, 0, value), risky
 
 
-@jax.jit
+@compiled
 def _q_values(mdp: MDP, value: Array, gamma: Array, valid: Array) -> Array:
     finite, risky = _split(mdp, value, gamma)
     return jnp.where(valid & mdp.valid, jnp.where(risky, -jnp.inf, mdp.q(finite, gamma)), jnp.nan).T
@@ -76,7 +76,7 @@ def worst_case(mdp: MDP, value: Input, gamma: Input) -> MDP:
     return mdp if mdp.is_linear else _worst_case(mdp, value, gamma, checks.valid)
 
 
-@jax.jit
+@compiled
 def _worst_case(mdp: MDP, value: Array, gamma: Array, valid: Array) -> MDP:
     fixed: Any = mdp.at(jnp.where(mdp.terminal, 0, value), gamma)
     errors = {"reward_error": mdp.reward_error, "row_errors": None}
@@ -98,7 +98,7 @@ def log_policy(mdp: MDP, value: Input, gamma: Input, temperature: Input) -> Arra
     return _log_policy(q_values(mdp, value, gamma), temperature, checks.valid)
 
 
-@jax.jit
+@compiled
 def _log_policy(q: Array, temperature: Array, valid: Array) -> Array:
     return jnp.where(valid & ~jnp.isnan(q), LogSumExp(temperature).log_policy(q.T).T, jnp.nan)
 
@@ -123,7 +123,7 @@ def optimal_actions(mdp: MDP, solution: Solution, gamma: Input) -> Array:
     return _optimal_actions(bellman, solution.value, solution.error_bound)
 
 
-@jax.jit
+@compiled
 def _optimal_actions(bellman: Bellman, value: Array, bound: Array) -> Array:
     mdp, gamma, valid = bellman.mdp, bellman.discount.gamma, bellman.active
     finite, risky = _split(mdp, value, gamma)
@@ -166,7 +166,10 @@ def occupancy(
     start = check_start(checks, start, mdp)
     episodic = is_traced(discount) or bool(discount.complement == 0)
     counts = _occupancy(
-        Bellman(mdp.for_solvers(), discount, Maximum(), checks.valid), policy, start, episodic
+        Bellman(mdp.for_solvers(), discount, Maximum(), checks.valid),
+        policy,
+        start,
+        episodic=episodic,
     )
     if not is_traced(counts) and np.isnan(counts).any():
         remedy = Status.PRECISION_LIMIT.remedy(mdp.dtype).replace(
@@ -176,8 +179,8 @@ def occupancy(
     return counts
 
 
-@functools.partial(jax.jit, static_argnames="episodic")
-def _occupancy(bellman: Bellman, policy: Array, start: Array, episodic: bool) -> Array:
+@compiled
+def _occupancy(bellman: Bellman, policy: Array, start: Array, *, episodic: bool) -> Array:
     mdp, valid, system = bellman.mdp, bellman.active & bellman.mdp.valid, bellman.system(policy)
     resting = implicit.resting(system, valid) if episodic else jnp.zeros_like(mdp.terminal)
     pinned = mdp.terminal | resting
@@ -211,7 +214,7 @@ def _occupancy_by_period(
     return counts
 
 
-@jax.jit
+@compiled
 def _forward(
     periods: Periods, gamma: Array, start: Array | None, is_valid: Array
 ) -> tuple[Array, Array]:
@@ -252,7 +255,7 @@ def regret(
     return shortfall(solve(mdp, gamma), own)
 
 
-@jax.jit
+@compiled
 def shortfall(best: Solution, own: Solution) -> Array:
     """`regret`, from the two solutions."""
     loss = jnp.where(best.value == -jnp.inf, 0, best.value - own.value)

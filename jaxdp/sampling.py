@@ -11,6 +11,7 @@ from jaxdp.core.checks import Checks, Input, check_memory
 from jaxdp.models.outcomes import Outcomes
 from jaxdp.solvers.periods import Models, Periods
 from jaxdp.textbook.model import MDP
+from jaxdp.unstable.compiling import compiled
 
 _STEP_BYTES = 3 * 4 + 2 + 8
 """What a step takes beside its reward: three indices, two flags and a key."""
@@ -50,7 +51,7 @@ def sample_step(mdp: MDP, state: Input, action: Input, key: Array) -> Step:
     return _step(mdp, state, action, key, checks.valid, mdp.terminal)
 
 
-@jax.jit
+@compiled
 def _step(mdp: MDP, state: Array, action: Array, key: Array, valid: Array, ends: Array) -> Step:
     row = Outcomes(*(table[action] for table in mdp.outcomes_of(state)))
     drawn = _draw(key, row.probability)
@@ -93,7 +94,7 @@ def sample_trajectory(
     return path
 
 
-@jax.jit
+@compiled
 def _trajectory(
     periods: Periods, key: Array, start: Array | None, is_valid: Array
 ) -> tuple[Step, Array]:

@@ -1,7 +1,6 @@
 """The closed classes of a chain: the sets of states in which, once there, it stays forever."""
 
-import importlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -58,7 +57,9 @@ def closed_classes(chain: MDP, active: Array) -> Classes:
     none = jnp.full(chain.num_states, -1, jnp.int32)
 
     def by_scipy(chain: MDP, visits: Array) -> Array:
-        return host.call(_heads, none, chain.entries(), chain.ending[0], visits)
+        return host.call(
+            "jaxdp.linear.on_host.matrix:find_heads", none, chain.entries(), chain.ending[0], visits
+        )
 
     return Classes(
         host.either(
@@ -66,11 +67,6 @@ def closed_classes(chain: MDP, active: Array) -> Classes:
             lambda: _by_sweeps(chain, visits, active),
         )
     )
-
-
-def _heads(*arguments: Any) -> Any:
-    # It loads SciPy, which small models never need.
-    return importlib.import_module("jaxdp.linear.on_host.matrix").find_heads(*arguments)
 
 
 def _by_sweeps(chain: MDP, visits: Array, active: Array) -> Array:

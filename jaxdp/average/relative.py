@@ -6,7 +6,6 @@ No gain is above the highest entry of `T h - h`, and the greedy policy earns at 
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -25,6 +24,7 @@ from jaxdp.textbook.algorithms import MOST_ITERATIONS, Algorithm, Iterate, Pace,
 from jaxdp.textbook.bellman import TIE_ROUNDINGS, Bellman
 from jaxdp.textbook.chain import follow
 from jaxdp.textbook.loop import Run, iterate
+from jaxdp.unstable.compiling import compiled
 
 _TURN, _SHRINK = 8, 3 / 4
 """Sweeps between two tests, and what they must leave of the span. At this pace a thousand sweeps
@@ -86,7 +86,7 @@ def take_greedy(task: Task, found: Found, value: Value, blur: Array | float = 0.
     return found._replace(policy=policy, value=value, low=zero - fall, high=zero + rise).judge(task)
 
 
-@jax.jit
+@compiled
 def search(task: Task, init: Array | None) -> Found:
     """The answer, if it `holds`. Otherwise the sweeps were slow, and it is of no use."""
     mdp, zero = task.mdp, jnp.zeros_like(task.mdp.start)

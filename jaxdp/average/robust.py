@@ -5,7 +5,6 @@ The bounds of `relative` hold whatever nature does.
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -21,6 +20,7 @@ from jaxdp.core.reductions import peaks, top
 from jaxdp.fast.equation import finite_guess
 from jaxdp.textbook.algorithms import Iterate, PolicyIteration
 from jaxdp.textbook.loop import iterate
+from jaxdp.unstable.compiling import compiled
 
 
 class _Choices(NamedTuple):
@@ -31,7 +31,7 @@ class _Choices(NamedTuple):
     has_moved: Array
 
 
-@jax.jit
+@compiled
 def search(task: Task, init: Array | None) -> Found:
     """Solve under a faint discount, and then evaluate the choices of both sides without one."""
     mdp, zero = task.mdp, jnp.zeros_like(task.mdp.start)

@@ -1,6 +1,5 @@
 """The steps of an average-reward run: a first policy, policy iteration, and finer bounds."""
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -23,6 +22,7 @@ from jaxdp.textbook.chain import follow
 from jaxdp.textbook.loop import Run, Schedule, iterate
 from jaxdp.textbook.model import MDP
 from jaxdp.textbook.stop import ACCURACY, Tolerance
+from jaxdp.unstable.compiling import compiled
 
 MOST_CORRECTIONS = 32
 """The improvements allowed to a policy that is already nearly optimal. The bound holds anyway."""
@@ -108,8 +108,8 @@ def _iterations_left(task: Task, iterations: Array) -> Array | None:
     return None if task.max_iterations is None else task.max_iterations - iterations
 
 
-@functools.partial(jax.jit, static_argnames="sweeps_first")
-def first_policy(task: Task, init: Array | None, sweeps_first: bool) -> Found:
+@compiled
+def first_policy(task: Task, init: Array | None, *, sweeps_first: bool) -> Found:
     """The best policy under a faint discount, which is nearly always the best without one.
 
     On the way to it lie policies with a set of states that takes 10^100 steps to leave. No float
@@ -161,7 +161,7 @@ def _negated_rates(mdp: MDP, found: Found) -> Array:
     return _only(found.policy, bellman.rounding(h) - bellman.advantages(h))
 
 
-@jax.jit
+@compiled
 def search(task: Task, found: Found) -> Found:
     """Improve the policy to the end. Then take the first of tied actions, and evaluate that."""
     mdp = task.mdp
@@ -200,7 +200,7 @@ def bound_bias(task: Task, found: Found) -> Found:
     return found._replace(bias_error=bias.bound_error(_chain_of(task, found), found.value))
 
 
-@jax.jit
+@compiled
 def refine_bias(task: Task, found: Found) -> Found:
     """Correct the bias, and estimate its error more closely."""
     value, error, sweeps = bias.refine(_chain_of(task, found), found.value, task.active)
@@ -210,7 +210,7 @@ def refine_bias(task: Task, found: Found) -> Found:
 _SCALE, _UPPER, _EVALUATE, _RESCALE, _LOWER = range(5)
 
 
-@jax.jit
+@compiled
 def sharpen(task: Task, found: Found) -> Found:
     """A bound for each state, and one that does not grow with the bias.
 

@@ -60,6 +60,11 @@ def dense_mdp(
     """
     dtype = precision(transitions, rewards)
     transitions = as_array("transitions", transitions)
+    if transitions.ndim == 2 and len(transitions) == transitions.shape[1]:
+        raise ValueError(
+            f"transitions must be [S, A, S], but shape {transitions.shape} has no axis of actions. "
+            "For a Markov chain, which has one action, pass transitions[:, None]"
+        )
     check_shape("transitions", transitions, {"[S, A, S]": (None, None, None)})
     shape = num_states, num_actions, columns = transitions.shape
     if num_states != columns and num_actions == columns:

@@ -1,10 +1,8 @@
 """A model from a function of state, action and random event."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -35,6 +33,7 @@ from jaxdp.models.function import FunctionMDP
 from jaxdp.models.sparse import LIST_FIELDS, SparseMDP
 from jaxdp.models.step import Choices, NumberedStep, Step
 from jaxdp.textbook.model import MDP
+from jaxdp.unstable.compiling import compiled
 from jaxdp.unstable.tracing import snapshot
 
 TABLE_ENTRIES = 2**25
@@ -131,7 +130,7 @@ def from_step(
     else:
         length = _table_length(step, params, dtype) if tabulate else 0
         check_lists_size((step.num_states, step.num_actions, length), dtype)
-        fields, passed = _check_in_blocks(step, params, dtype, length)
+        fields, passed = _check_in_blocks(step, params, dtype=dtype, length=length)
         require_passed(checks, passed, step, params, dtype, names)
     lists = {name: fields.pop(name, None) for name in LIST_FIELDS}
     table = on_device(fields | {"start": start, "valid": checks.valid})
@@ -155,9 +154,9 @@ def _block(step: NumberedStep, params: Any, numbers: Array, dtype: np.dtype) -> 
     return as_given(results, Choices(terminal[:, 0], feasible), dtype, step.pays_by_event)
 
 
-@functools.partial(jax.jit, static_argnames=("dtype", "length"))
+@compiled
 def _check_in_blocks(
-    step: NumberedStep, params: Any, dtype: np.dtype, length: int
+    step: NumberedStep, params: Any, *, dtype: np.dtype, length: int
 ) -> tuple[dict[str, Any], Array]:
     """The model's fields, with lists of this `length`, and whether each state's block is valid."""
 
@@ -187,7 +186,7 @@ def _table_length(step: NumberedStep, params: Any, dtype: np.dtype) -> int:
         return step.num_events
 
     def length(stride: int) -> int:
-        needed = _needed_length(step, params, dtype, stride)
+        needed = _needed_length(step, params, dtype=dtype, stride=stride)
         return step.num_events if is_traced(needed) else int(needed)
 
     try:
@@ -200,8 +199,8 @@ def _table_length(step: NumberedStep, params: Any, dtype: np.dtype) -> int:
     return length(1)
 
 
-@functools.partial(jax.jit, static_argnames=("dtype", "stride"))
-def _needed_length(step: NumberedStep, params: Any, dtype: np.dtype, stride: int) -> Array:
+@compiled
+def _needed_length(step: NumberedStep, params: Any, *, dtype: np.dtype, stride: int) -> Array:
     """How many entries every `stride`-th state needs, if the last events share one."""
 
     def compute(numbers: Array) -> Array:

@@ -29,6 +29,7 @@ from jaxdp.models.outcomes import Outcomes, outcomes_of_states
 from jaxdp.models.robust import BallMDP, IntervalMDP, RobustMDP, refuse
 from jaxdp.models.sparse import SparseMDP
 from jaxdp.textbook.model import MDP
+from jaxdp.unstable.compiling import compiled
 
 
 def robust_mdp(
@@ -250,7 +251,7 @@ def _robust(
     return robust if payoffs is None else dataclasses.replace(robust, **_extremes(robust))
 
 
-@jax.jit
+@compiled
 def _extremes(mdp: RobustMDP) -> dict[str, Array]:
     """The fields that follow from nature's power over the rewards."""
     payoffs: Any = mdp.payoffs

@@ -13,8 +13,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdp.core.cancellation import sum_rewards
-from jaxdp.core.checks import Checks, Input, is_traced, namespace, sum_tolerance
+from jaxdp.core.checks import Checks, Input, is_traced, keep_possible, namespace, sum_tolerance
 from jaxdp.core.reductions import roundoff
+
+_TWO_DIGITS = 0.005 + 1e-6
+"""The most that a probability with two printed decimals is off."""
 
 
 class Grouping(Protocol):
@@ -87,7 +90,7 @@ def _each_sum(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, ...]:
 @_tally_in_one_pass.defjvp
 def _tally_rule(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
     mass, count = _tally_in_one_pass(*primals)
-    return (mass, count), (tangents[0].sum(-1), np.zeros(count.shape, jax.dtypes.float0))
+    return (mass, count), (tangents[0].sum(-1), jax.custom_derivatives.zero_from_primal(count))
 
 
 def by_number(state: int, action: int | None = None) -> str:
@@ -105,7 +108,7 @@ class Wording(NamedTuple):
     """The argument that makes an action unavailable, if there is one."""
     describe: Callable[..., str] = by_number
     if_short: str = ""
-    """Advice for a row that sums to less than 1."""
+    """Advice for a row that lacks more of 1 than rounding explains."""
 
     def from_state(self, first: int) -> "Wording":
         """The wording for a block of rows that begins with this state."""
@@ -225,7 +228,7 @@ def _available(
             # One transition that can happen bars its row, and so do all that cannot, together.
             weight = namespace(*given).where(given.probabilities > 0, np.inf, np.float32(1))
             count = rows.total(namespace(barred, weight).where(barred, weight, 0))
-            barred = (count > 0) & (count >= rows.length)
+            barred = (count > 0) & (count >= namespace(count).float32(rows.length))
         else:
             barred = np.False_
     if pay_terminal:  # Its reward counts, so -inf there is no mere placeholder.
@@ -237,7 +240,7 @@ def _available(
         has_action if pay_terminal else has_action | terminal,
         lambda s: (
             f"{wording.describe(s)} has no available action: {causes} rule out all of them. "
-            "Allow one, or mark the state terminal"
+            "Allow one. If the state is to be avoided, give that action a reward far below all others"
         ),
     )
     return available | ~has_action[:, None]
@@ -272,6 +275,8 @@ def _scaled(
             fault += (
                 f". Use {wording.mask} for an unavailable action, and terminal for an end state"
             )
+        if abs(fixed[s, a] - 1) <= min(_TWO_DIGITS * nonzero[s, a], 10 * _TWO_DIGITS):
+            return f"{fault}. If that is rounding, divide each row by its sum"
         return fault + (wording.if_short if mass[s, a] < 1 else "")
 
     excess = mass - 1 if may_end else abs(mass - 1)
@@ -280,12 +285,11 @@ def _scaled(
     divisor, ending = xp.where(mass > 0, mass, 1), None
     if may_end:
         # Each term may have been rounded when it was scaled, and is again when it is added.
-        is_short = 1 - mass > (2 * nonzero + 2) * roundoff(mass)
+        is_short = 1 - mass > (2 * nonzero + 2).astype(mass.dtype) * roundoff(mass)
         # A full row has the derivative of one that is about to lose some of its mass.
         divisor, ending = xp.where(is_short, 1, fixed), xp.where(is_short, 1, fixed) - mass
     scaled = xp.where(rows.spread(used), probabilities, 0)
-    scaled /= rows.spread(divisor)
-    return scaled, ending, nonzero
+    return keep_possible(scaled, scaled / rows.spread(divisor)), ending, nonzero
 
 
 def _without_slope(x: Input) -> Input:
@@ -327,7 +331,7 @@ def _exists(
         checks.require(
             exists | (onward == 0),
             lambda *at: (
-                f"{wording.next_states} must be from 0 to {num_states - 1}, "
+                f"{wording.next_states} must be whole numbers from 0 to {num_states - 1}, "
                 f"found {next_states[at]} at {wording.describe(*rows.row_of(*at))}"
             ),
         )

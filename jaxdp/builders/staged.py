@@ -1,7 +1,6 @@
 """A model from a decision and the chance that follows it."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -42,6 +41,7 @@ from jaxdp.models.decision import ComputedMoves, Moves
 from jaxdp.models.staged import StagedMDP, read_moves
 from jaxdp.models.step import NumberedStep, Space
 from jaxdp.textbook.model import MDP
+from jaxdp.unstable.compiling import compiled
 from jaxdp.unstable.internals import eagerly
 from jaxdp.unstable.tracing import snapshot, trace
 
@@ -198,7 +198,7 @@ def _check_decision(checks: Checks, computed: ComputedMoves, has_chance: bool) -
         decision = _Decision(moves, terminal, least.min(), most.max(), reached[:-1])
         passed = np.isfinite(most)
     else:
-        decision, passed = _check_in_blocks(computed, has_chance)
+        decision, passed = _check_in_blocks(computed, has_chance=has_chance)
     require_passed(checks, passed, step, None, computed.dtype, _DECIDE)
     return decision
 
@@ -215,13 +215,13 @@ def _terminal_states(step: NumberedStep) -> Array:
     return step.choices(None, states, jnp.zeros(1, jnp.int32)).terminal
 
 
-@jax.jit
+@compiled
 def _compute_tables(computed: ComputedMoves) -> tuple[Moves, Array]:
     return computed.moves(), _terminal_states(computed.step)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _check_in_blocks(computed: ComputedMoves, has_chance: bool) -> tuple[_Decision, Array]:
+@compiled
+def _check_in_blocks(computed: ComputedMoves, *, has_chance: bool) -> tuple[_Decision, Array]:
     """The decision, and whether each state is valid."""
     step = computed.step
     moves = computed.moves() if step.num_transitions <= TABLE_ENTRIES else computed
@@ -273,7 +273,7 @@ def _assemble(
     """A model from its checked stages. `rows` is the chance, as one action for each afterstate."""
     error = np.zeros((), start.dtype)
     if rows is not None:
-        numbers = decision.least, decision.most, rows.rewards, rows.reward_error, rows.row_length
+        numbers = decision.least, decision.most, rows.rewards, rows.reward_error
         error = (_traced_error if is_traced(numbers) else _reward_error)(*numbers)
     chance = None if rows is None else Chance(rows)
     count = len(start) if rows is None else rows.num_states
@@ -281,7 +281,7 @@ def _assemble(
     return on_device(StagedMDP(*fields, chance=chance, exogenous=exogenous))
 
 
-def _reward_error(least: Input, most: Input, later: Input, own: Input, length: int) -> Input:
+def _reward_error(least: Input, most: Input, later: Input, own: Input) -> Input:
     """Bound the rounding in the sum of a decision's reward and the `later` reward of chance.
 
     Chance's reward has its `own` rounding. More arises where one stage gains and the other loses,
@@ -295,7 +295,6 @@ def _reward_error(least: Input, most: Input, later: Input, own: Input, length: i
     return xp.asarray(own) + mean_reward(0 * both, 2 * both)[1]
 
 
-@functools.partial(jax.jit, static_argnums=4)  # Every period's model then reuses one trace.
+@compiled  # Every period's model then reuses one trace.
 def _traced_error(*numbers: Any) -> Array:
-    least, most, later, own = lax.stop_gradient(numbers[:4])
-    return _reward_error(least, most, later, own, numbers[4])
+    return _reward_error(*lax.stop_gradient(numbers))

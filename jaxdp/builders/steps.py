@@ -16,6 +16,7 @@ from jax import lax
 from jaxdp.builders.rows import Given, Padded, Rows, Wording, check_rows
 from jaxdp.core.checks import Checks, Input, check_count, is_traced, namespace
 from jaxdp.models.step import BLOCK_ENTRIES, Choices, NumberedStep, Results, Space, Step
+from jaxdp.unstable.compiling import compiled
 from jaxdp.unstable.internals import eagerly
 from jaxdp.unstable.tracing import Traced, trace
 
@@ -137,7 +138,7 @@ def check_given(given: Given, names: Names, describe: Callable[..., str], num_st
         raise ValueError(f"{names.function} is invalid: {error}") from None
 
 
-_table = jax.jit(Step.table)
+_table = compiled(Step.table)
 
 
 @np.errstate(invalid="ignore", over="ignore")  # Pairs that are not used may compute anything.

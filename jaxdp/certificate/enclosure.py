@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxdp.certificate.statewise import MOST_BACKUPS, Errors
 from jaxdp.core.reductions import least_scale, peak, roundoff
 from jaxdp.models.capabilities import work
-from jaxdp.models.fixed_points import fixed_point
+from jaxdp.models.ordered import fixed_point
 from jaxdp.textbook.bellman import Bellman
 from jaxdp.textbook.bounds import round_up
 
@@ -69,7 +69,7 @@ def enclose(bellman: Bellman, value: Array, policy: Array, guess: Array) -> Erro
 
     def side(sign: Array) -> Array:
         tables = bellman, policy, value, slack, width, sign > 0
-        end = fixed_point(widen, tables, value + sign * guess, bellman.active, budget)
+        end = fixed_point(widen, tables, value + sign * guess, bellman.active, lambda _: budget)
         return round_up(jnp.where(end.is_settled, sign * (end.x - value), jnp.inf))
 
     width = _WIDTH * scale * peak(guess / scale)

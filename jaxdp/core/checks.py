@@ -9,7 +9,7 @@ import functools
 import math
 import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,6 @@ import numpy as np
 MAX_STATES = 10**7
 
 _MEMORY_VARIABLE = "JAXDP_MAX_BYTES"
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _UNKNOWN_MEMORY = 2**40
 """The limit where the system does not tell its memory: more than a workstation has."""
 
@@ -145,15 +144,33 @@ def check_memory(what: str, num_bytes: int) -> None:
 
 @functools.cache
 def _host_memory() -> float:
-    """The bytes of physical memory, or the container's share of them."""
+    """The bytes of physical memory, or this process's share of them."""
     try:
         limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     except (AttributeError, ValueError, OSError):
         return _UNKNOWN_MEMORY
-    for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # The file is missing, or says "max".
-            limits.append(int(Path(path).read_text(encoding="ascii")))
-    return min(limits)
+    return min([*limits, *control_group_limits(Path("/"))])
+
+
+def control_group_limits(root: Path) -> Iterator[int]:
+    """Linux's limits on this process's memory: its control group's, and those of the groups above.
+
+    A container sets one on the topmost group that it can see. Slurm sets one on the job, which lies
+    a few groups above the process.
+    """
+    memberships = root / "proc/self/cgroup"
+    for line in memberships.read_text().splitlines() if memberships.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if not controllers:  # Version 2 has one hierarchy for everything.
+            top, name = root / "sys/fs/cgroup", "memory.max"
+        elif "memory" in controllers.split(","):
+            top, name = root / "sys/fs/cgroup/memory", "memory.limit_in_bytes"
+        else:
+            continue
+        own = Path(group.lstrip("/"))
+        for folder in (own, *own.parents):
+            with contextlib.suppress(OSError, ValueError):  # The file is missing, or says "max".
+                yield int((top / folder / name).read_text())
 
 
 def _in_units(num_bytes: int) -> str:
@@ -164,9 +181,29 @@ def _in_units(num_bytes: int) -> str:
     return f"{num_bytes} bytes"
 
 
-def sum_tolerance(length: Input) -> Input:
-    """How far from 1 six printed decimals, or float32, can put a sum of `length` probabilities."""
-    return namespace(length).minimum(1e-3, 1e-6 * (length + 1))
+def sum_tolerance(length: Input, given: Any = np.float32) -> Input:
+    """How far from 1 rounding can put a sum of `length` probabilities that came in this type.
+
+    That is six printed decimals for each, and a few last places more for a 16-bit float.
+    """
+    is_coarse = jnp.issubdtype(given, jnp.floating) and np.dtype(given).itemsize < 4
+    coarse = 2 * float(jnp.finfo(given).eps) if is_coarse else 0
+    tolerance = namespace(length).minimum(1e-3, 1e-6 * (length + 1)) + coarse
+    return tolerance if tolerance.ndim else float(tolerance)
+
+
+def keep_possible(given: Input, scaled: Input) -> Input:
+    """Scaled probabilities, in which none that was given as positive is too small for XLA.
+
+    XLA reads a subnormal number as 0. At gamma 1 the mere possibility of a trap decides a value, so
+    such a chance is raised to the smallest normal number. The error bounds allow for that.
+    """
+    tiny = jnp.finfo(scaled.dtype).tiny
+    if not is_traced(given, scaled):
+        is_lost = (given > 0) & (scaled < tiny)
+        return np.where(is_lost, tiny, scaled) if is_lost.any() else scaled
+    bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(given), f"int{8 * given.itemsize}")
+    return scaled + jnp.where((bits > 0) & (scaled < tiny), tiny, np.zeros_like(tiny))
 
 
 class Checks:
@@ -234,6 +271,7 @@ class Checks:
         self.require(chance >= 0, lambda s: f"start gives state {s} probability {chance[s]}")
         mass = chance.sum()
         self.require(
-            abs(mass - 1) <= sum_tolerance(num_states), lambda: f"start sums to {mass:.7g}, not 1"
+            abs(mass - 1) <= sum_tolerance(num_states, given.dtype),
+            lambda: f"start sums to {mass:.7g}, not 1",
         )
         return chance / mass

@@ -108,12 +108,17 @@ def map_tiles(
 
 
 def map_lanes(
-    one_lane: Callable[..., list[Any]], arguments: Sequence[Any], batch: Batch, most: int
+    one_lane: Callable[..., list[Any]], arguments: Sequence[Any], batch: Batch, most: int | None
 ) -> list[Any]:
     """`one_lane(*arguments)` in every lane of the batch, at `most` so many at a time."""
     sizes, total = batch.sizes, batch.total
     # A batch whose size is unknown, as in an exported program, cannot be cut into tiles.
-    if jax.export.is_symbolic_dim(total) or total == 0 or (len(sizes) <= 1 and total <= most):
+    if (
+        most is None
+        or jax.export.is_symbolic_dim(total)
+        or total == 0
+        or (len(sizes) <= 1 and total <= most)
+    ):
         for axis in reversed(range(len(sizes))):
             one_lane = jax.vmap(one_lane, [0 if v[axis] else None for v in batch.varies])
         return one_lane(*arguments)

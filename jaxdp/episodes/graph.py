@@ -1,7 +1,11 @@
-"""Searches over which transitions are possible at all. Sets of actions are boolean `[A, S]`."""
+"""Searches over which transitions are possible at all. Sets of actions are boolean `[A, S]`.
+
+A sweep takes a search one step further, so a chain of S states in a row would cost S sweeps of S
+states each. A large model's search that is still going on after a while is finished on the host.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +14,13 @@ from jax import Array
 from jaxdp import linear
 from jaxdp.core.control import repeat
 from jaxdp.core.reductions import anywhere, first_best, peak, top
-from jaxdp.models.fixed_points import fixed_point
-from jaxdp.models.ordered import pass_in_order
+from jaxdp.fast.choice import LARGE_STATES, sweeps_worth_a_search
+from jaxdp.models.entries import can_list, list_successors
+from jaxdp.models.ordered import fixed_point, pass_in_order
 from jaxdp.textbook.model import MDP
+from jaxdp.unstable import host
+
+T = TypeVar("T")
 
 _LIKELY = 4
 """One round of `attract` takes the steps that are within this factor of the likeliest."""
@@ -20,8 +28,23 @@ _SAME_CHANCE = 2**-10
 """Chances that differ by less than this share are tied, however they were rounded."""
 
 
-def _until_unchanged(step: Callable[[Array], Array], start: Array, active: Array) -> Array:
-    return fixed_point(lambda _, x, __: (step(x), None), None, start, active).x
+def _sweep_budget(mdp: MDP) -> Callable[[Array], Array] | None:
+    """From the states found, the sweeps after which the host takes over. None if it never does."""
+    if mdp.num_states <= LARGE_STATES or not can_list(mdp):
+        return None
+    never = host.either(lambda: jnp.float32(0), lambda: jnp.float32(2**30))
+    return lambda found: (sweeps_worth_a_search(found) + never).astype(jnp.int32)
+
+
+def _finish_on_host(name: str, is_unfinished: Array, so_far: T, mdp: MDP, *arguments: Any) -> T:
+    """The search of that name in `on_host`, in the lanes that need it."""
+
+    def search(mdp: MDP, so_far: T, *arguments: Any) -> T:
+        return host.call(
+            f"jaxdp.episodes.on_host:{name}", so_far, *list_successors(mdp), *arguments
+        )
+
+    return host.lane_by_lane(is_unfinished, search, so_far, mdp, so_far, *arguments)
 
 
 def leads_to(mdp: MDP, states: Array) -> Array:
@@ -37,8 +60,11 @@ def closed(mdp: MDP, actions: Array, active: Array, targets: Array | bool = Fals
         mdp, actions, targets = tables
         return (~(top(actions & ~leads_to(mdp, lost)) | targets)).astype(lost.dtype), None
 
-    start = (~(top(actions) | targets)).astype(mdp.dtype)
-    lost = fixed_point(has_none, (mdp, actions, targets), start, active).x
+    start, most = (~(top(actions) | targets)).astype(mdp.dtype), _sweep_budget(mdp)
+    lost, is_settled = fixed_point(has_none, (mdp, actions, targets), start, active, most)
+    if most is not None:
+        safe = jnp.asarray(targets)
+        lost = _finish_on_host("lose", ~is_settled, lost > 0, mdp, actions, safe, lost > 0)
     return actions & ~leads_to(mdp, lost)
 
 
@@ -77,10 +103,16 @@ def attract(mdp: MDP, weights: Array, goal: Array, targets: Array | bool, active
         found = pass_in_order(take_in_order, tables, *found, least > 0, mdp.num_states)[:2]
         return *found, least > 0
 
-    reached = jnp.broadcast_to(targets, mdp.num_states).astype(mdp.dtype)
+    reached, most = jnp.broadcast_to(targets, mdp.num_states).astype(mdp.dtype), _sweep_budget(mdp)
     start = reached, jnp.zeros(mdp.num_states, jnp.int32), active
-    reached, action, _ = repeat(lambda _, state: state[2], grow, start)
-    return Reach(reached > 0, action)
+    reached, action, grows = repeat(
+        lambda n, state: state[2] & (most is None or n < most(state[0])), grow, start
+    )
+    found = Reach(reached > 0, action)
+    if most is None:
+        return found
+    later = _finish_on_host("attract", grows, found, mdp, weights, goal, found.states)
+    return Reach(later.states, jnp.where(found.states, action, later.action))
 
 
 def almost_surely(
@@ -98,22 +130,27 @@ def almost_surely(
     return repeat(lambda _, state: state[2], narrow, (actions, everywhere, active))[:2]
 
 
+def _spread(mdp: MDP, states: Array, active: Array, *, back: bool) -> Array:
+    def grow(tables: Any, reached: Array, _: None) -> tuple[Array, None]:
+        is_next = top(leads_to(tables, reached)) if back else linear.arriving(mdp, reached) > 0
+        return jnp.where(is_next, 1, reached), None
+
+    # The order of a model's components serves only a search that goes back.
+    tables, most = mdp if back else None, _sweep_budget(mdp)
+    reached, is_settled = fixed_point(grow, tables, states.astype(mdp.dtype), active, most)
+    if most is None:
+        return reached > 0
+    return _finish_on_host("spread", ~is_settled, reached > 0, mdp, reached > 0, jnp.bool_(back))
+
+
 def may_reach(mdp: MDP, states: Array, active: Array) -> Array:
     """The states from which some policy may reach these."""
-
-    def grow(mdp: MDP, reached: Array, _: None) -> tuple[Array, None]:
-        return jnp.where(top(leads_to(mdp, reached)), 1, reached), None
-
-    return fixed_point(grow, mdp, states.astype(mdp.dtype), active).x > 0
+    return _spread(mdp, states, active, back=True)
 
 
 def may_follow(chain: MDP, states: Array, active: Array) -> Array:
     """The states that a chain may reach from these."""
-
-    def spread(reached: Array) -> Array:
-        return reached | (linear.arriving(chain, reached.astype(chain.dtype)) > 0)
-
-    return _until_unchanged(spread, states, active)
+    return _spread(chain, states, active, back=False)
 
 
 def class_heads(chain: MDP, rank: Array, active: Array) -> Array:
@@ -121,10 +158,10 @@ def class_heads(chain: MDP, rank: Array, active: Array) -> Array:
     trapped = ~may_reach(chain, chain.ending[0] > 0, active)
 
     def highest_ahead(label: Array) -> Array:
-        def spread(x: Array) -> Array:
-            return jnp.where(trapped, jnp.maximum(x, chain.largest(x)[0]), x)
+        def pass_back(_: None, x: Array, __: None) -> tuple[Array, None]:
+            return jnp.where(trapped, jnp.maximum(x, chain.largest(x)[0]), x), None
 
-        return _until_unchanged(spread, label, active)
+        return fixed_point(pass_back, None, label, active).x
 
     # A state heads a closed class if every state that it can reach names it as the highest ahead.
     rank = rank.astype(chain.dtype)

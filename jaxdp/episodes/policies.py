@@ -21,7 +21,7 @@ from jaxdp.core.reductions import (
 from jaxdp.episodes import graph
 from jaxdp.episodes.analysis import Episodes
 from jaxdp.episodes.equation import EpisodicBellman, replace_where
-from jaxdp.models.fixed_points import fixed_point
+from jaxdp.models.ordered import fixed_point
 from jaxdp.textbook.algorithms import Iterate, PolicyIteration
 from jaxdp.textbook.bellman import TIE_ROUNDINGS
 from jaxdp.textbook.loop import iterate
@@ -140,7 +140,7 @@ def quickest_by_sweeps(
         return jnp.where(change < -_ROUGHLY, value + change, value), None
 
     timed, zero = _shortest_episodes(bellman, weights == 1), jnp.zeros_like(bellman.mdp.start)
-    return _first_quickest(timed, fixed_point(back_up, timed, zero, timed.active, most).x)
+    return _first_quickest(timed, fixed_point(back_up, timed, zero, timed.active, lambda _: most).x)
 
 
 def quickest(bellman: EpisodicBellman, episodes: Episodes, weights: Array) -> Array:

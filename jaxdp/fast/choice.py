@@ -8,6 +8,9 @@ import dataclasses
 import math
 from typing import Any
 
+import jax.numpy as jnp
+from jax import Array
+
 from jaxdp.core.checks import is_traced
 from jaxdp.core.device import is_cpu
 from jaxdp.core.discount import Discount
@@ -134,6 +137,15 @@ def choose(
 def sweeps_worth_a_solve(mdp: MDP) -> int:
     """Sweeps that cost about as much as policy iteration would: several crossings of a grid."""
     return 1024 + 16 * math.isqrt(mdp.num_states)
+
+
+def sweeps_worth_a_search(found: Array) -> Array:
+    """The sweeps that a search of a large graph may take, once it has found these states.
+
+    A search on the host costs a few hundred sweeps. One that spreads over a plane finds n^2 / 2
+    states in n sweeps, and is left to finish. One that creeps along a chain is not.
+    """
+    return 256 + 4 * jnp.sqrt(found.sum(dtype=jnp.float32))
 
 
 def study(mdp: MDP, discount: Discount, rule: ActionRule) -> tuple[MDP, float | None]:

@@ -1,8 +1,6 @@
 """Choosing how to solve a system."""
 
 import functools
-import importlib
-from typing import Any
 
 import chex
 import jax
@@ -34,18 +32,13 @@ def _dense_elimination(request: Request, *, transpose: bool) -> Solved:
     return lax.cond(request.effort >= float(len(b)) ** 3, invert, lambda: declined)
 
 
-def _solve_on_host(*arguments: Any) -> tuple[Any, bool, int]:
-    # SciPy takes as long to import as a small solve takes to compile, and few calls need it.
-    return importlib.import_module("jaxdp.linear.on_host.solver").solve(*arguments)
-
-
 def _sparse_elimination(request: Request, *, transpose: bool) -> Solved:
     """Factorise the matrix on the host, if that is worth the effort."""
     system = request.system
     matrix = system.chain.entries(), system.discount.gamma, system.leak
     like = system.rewards, jnp.bool_(False), jnp.int32(0)
     task = system.rewards, jnp.bool_(transpose), request.effort
-    x, ok, sweeps = host.call(_solve_on_host, like, *matrix, *task)
+    x, ok, sweeps = host.call("jaxdp.linear.on_host.solver:solve", like, *matrix, *task)
     return Solved(x, ok & jnp.isfinite(x).all(), sweeps)
 
 

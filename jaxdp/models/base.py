@@ -28,6 +28,9 @@ class SameTransitions(View):
     def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
         return self.mdp.drift(value, through)
 
+    def successors_of(self, state: Array) -> tuple[Array, Array]:
+        return self.mdp.successors_of(state)
+
     def largest(self, value: Array) -> Array:
         return self.mdp.largest(value)
 

@@ -4,17 +4,18 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxdp.core.checks import Input, check_memory, is_traced
+from jaxdp.core.control import select
 from jaxdp.core.pytrees import model
 from jaxdp.core.reductions import full_precision, roundoff
 from jaxdp.models.base import Table
 from jaxdp.models.outcomes import Outcomes, outcomes
 from jaxdp.textbook.model import MDP
+from jaxdp.unstable.compiling import compiled
 
 _FEW_ACTIONS = 8
 """With no more, gathering a policy's rows costs a good part of the backups that it saves."""
@@ -89,7 +90,8 @@ def to_dense(mdp: MDP) -> tuple[Input, Input]:
     """A small model as the `transitions[S, A, S]` and `rewards[S, A]` of `jaxdp.reference`.
 
     A row sums to less than 1 by its chance of ending, which `dense_mdp(..., may_end=True)` reads
-    back. The arrays are NumPy's, or JAX's under a transformation such as `jit`.
+    back. The arrays are NumPy's, or JAX's under a transformation such as `jit`, and
+    there they are NaN if the model was built from bad input.
     """
     check_memory(
         f"to_dense of {mdp.num_states:,} states and {mdp.num_actions:,} actions",
@@ -99,8 +101,8 @@ def to_dense(mdp: MDP) -> tuple[Input, Input]:
     return arrays if is_traced(arrays) else (np.asarray(arrays[0]), np.asarray(arrays[1]))
 
 
-@jax.jit
+@compiled
 def _dense_arrays(mdp: MDP) -> tuple[Array, Array]:
     states = jnp.arange(mdp.num_states)
     columns = lax.map(lambda state: mdp.expect((states == state).astype(mdp.dtype)), states)
-    return columns.T, mdp.rewards.T
+    return select(mdp.valid, (columns.T, mdp.rewards.T), (jnp.nan, jnp.nan))

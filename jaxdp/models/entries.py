@@ -29,14 +29,27 @@ class Entries(NamedTuple):
         return self._replace(probability=self.probability * factors[self.state])
 
 
+def _width(mdp: Any) -> int:
+    return jax.eval_shape(lambda mdp: mdp.successors_of(jnp.int32(0)), mdp)[0].size
+
+
+def can_list(mdp: Any) -> bool:
+    """Whether `list_successors` would be small enough."""
+    return _width(mdp) * mdp.num_states <= MOST_COMPUTED
+
+
+def list_successors(mdp: Any) -> tuple[Array, Array]:
+    """Every state's successors and their probabilities, both `[S, A, K]`."""
+    states = jnp.arange(mdp.num_states, dtype=jnp.int32)
+    return lax.map(mdp.successors_of, states, batch_size=max(_BLOCK // _width(mdp), 1))
+
+
 def state_by_state(chain: Any) -> Entries | None:
     """The entries from `successors_of`, unless they would be too many."""
-    states = jnp.arange(chain.num_states, dtype=jnp.int32)
-    width = jax.eval_shape(lambda c: c.successors_of(jnp.int32(0)), chain)[0].size
-    if width * chain.num_states > MOST_COMPUTED:
+    if not can_list(chain):
         return None
-    rows = lax.map(chain.successors_of, states, batch_size=max(_BLOCK // width, 1))
-    return Entries.of_rows(states[:, None, None], *rows)
+    states = jnp.arange(chain.num_states, dtype=jnp.int32)
+    return Entries.of_rows(states[:, None, None], *list_successors(chain))
 
 
 def has_entries(chain: Any) -> bool:

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from jaxdp.core.checks import check_memory
+from jaxdp.core.checks import check_memory, keep_possible
 from jaxdp.core.pytrees import STATIC, model
 from jaxdp.models.base import Table
 from jaxdp.models.outcomes import Outcomes, outcomes
@@ -20,6 +20,7 @@ from jaxdp.models.sharded import AXIS, in_parts, placed
 from jaxdp.models.sparse import SparseMDP, gather
 from jaxdp.models.step import NumberedStep
 from jaxdp.textbook.model import MDP
+from jaxdp.unstable.compiling import compiled
 
 
 @model
@@ -49,7 +50,7 @@ class FunctionMDP(Table):
         chances = jnp.where(used[..., None], chances.astype(self.dtype), 0)
         mass = chances.sum(-1, keepdims=True)
         payoffs = jnp.where(chances > 0, payoffs.astype(self.dtype), 0)
-        chances, ended = chances / jnp.where(mass > 0, mass, 1), None
+        chances, ended = keep_possible(chances, chances / jnp.where(mass > 0, mass, 1)), None
         if done is not None:
             chances, ended = jnp.where(done, 0, chances), jnp.where(done, chances, 0)
         return jnp.maximum(successors, 0), chances, payoffs, ended
@@ -108,7 +109,7 @@ class FunctionMDP(Table):
         return placed(self, ShardedFunctionMDP, mesh)
 
 
-@jax.jit
+@compiled
 def _tabulated(mdp: FunctionMDP) -> list[Any]:
     """The lists `[E, A, S]`, and whether the rewards differ within each row."""
 

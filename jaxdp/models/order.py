@@ -39,6 +39,9 @@ class Order(NamedTuple):
     A level's cyclic components come last in it. Their last block leads back to their first, and
     the other blocks hold -1, or -2 if they are part of such a cycle.
     """
+    count: Any
+    """n. The arrays are padded to sizes that follow from the model's shape, so that models of one
+    shape share a program."""
 
 
 @remembered
@@ -52,7 +55,8 @@ def find_order(mdp: SparseMDP) -> tuple[Order, int, int] | None:
     state, action, successor, chance = mdp.flat_entries()
     is_edge = edges(successor, chance)
     tail, head = state[is_edge], successor[is_edge]
-    source = np.arange(len(state)) if chance is None else np.flatnonzero(is_edge)
+    stored = len(state)
+    source = np.arange(stored) if chance is None else np.flatnonzero(is_edge)
     state, action, successor = state[source], action[source], successor[source]
     lengths = np.bincount(state, minlength=size)
     if lengths.max() > _MOST_BLOCK_ENTRIES:
@@ -67,17 +71,17 @@ def find_order(mdp: SparseMDP) -> tuple[Order, int, int] | None:
     places = np.empty(size, np.int64)
     places[states] = np.arange(size)
 
-    width = _power_of_two(
-        np.clip(size / (level.max() + 1 + _ROUNDS * (layer.max() + 1)), *_BLOCK_STATES)
-    )
-    length = _power_of_two(max(min(width * len(state) / size, _MOST_BLOCK_ENTRIES), lengths.max()))
+    mean_level = size / (level.max() + 1 + _ROUNDS * (layer.max() + 1))
+    width = _power_of_two(np.clip(mean_level, *_BLOCK_STATES))
+    length = _power_of_two(max(min(width * stored / size, _MOST_BLOCK_ENTRIES), lengths.max()))
     blocks = _blocks(
         group[states], layer[states], np.r_[0, np.cumsum(lengths[states])], width, length
     )
     by_place = np.argsort(places[state], kind="stable")
     columns = source, action, places[state], places[successor]
-    entries = (np.pad(column[by_place], (0, length)) for column in columns)
-    order = Order(*(x.astype(np.int32) for x in (states, places, *entries, blocks)))
+    entries = (np.pad(column[by_place], (0, stored + length - len(column))) for column in columns)
+    count, blocks = np.array(len(blocks) - 1), np.pad(blocks, ((0, size + 1 - len(blocks)), (0, 0)))
+    order = Order(*(x.astype(np.int32) for x in (states, places, *entries, blocks, count)))
     return on_device(order), width, length
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdp.core.checks import is_traced
-from jaxdp.core.control import any_lane
+from jaxdp.core.control import any_lane, repeat
 from jaxdp.core.pytrees import STATIC, model
 from jaxdp.core.reductions import anywhere
 from jaxdp.models.base import SameTransitions
@@ -120,7 +120,7 @@ def pass_in_order(
     others = [None if leaf is mdp else leaf for leaf in leaves]
     own, others, state = jax.tree.map(arranged, (own, others, (x, notes)))
     chances = gather(mdp.mdp.flat_probabilities(), order.source)
-    count = len(order.blocks) - 1
+    count = order.count
 
     def part(table: Any, number: Array) -> Any:
         if np.shape(table)[-1:] != (len(x) + width,):
@@ -169,3 +169,27 @@ def pass_in_order(
     end = lax.while_loop(lambda carry: carry[0] < count, one_block, (*start, old, state))
     x, notes = jax.tree.map(lambda table: gather(table, order.places), end[-1])
     return x, notes, mdp.is_exact and end[1] <= budget
+
+
+class FixedPoint(NamedTuple):
+    """Where an iteration ended."""
+
+    x: Array
+    is_settled: Array
+
+
+def fixed_point(
+    update: Update, tables: Any, x: Array, active: Array, most: Callable[[Array], Any] | None = None
+) -> FixedPoint:
+    """Update the states until none changes, for at `most(x)` sweeps. See `pass_in_order`."""
+    budget = np.iinfo(np.int32).max if most is None else most(x)
+    x, _, is_settled = pass_in_order(update, tables, x, None, active, budget)
+
+    def advance(_: Array, old: FixedPoint) -> FixedPoint:
+        x, _ = update(tables, old.x, None)
+        return FixedPoint(x, ~anywhere(x != old.x))
+
+    def unfinished(n: Array, state: FixedPoint) -> Array:
+        return ~state.is_settled & (most is None or n < most(state.x))
+
+    return repeat(unfinished, advance, FixedPoint(x, is_settled | ~active))

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxdp.core.checks import Input, check_memory
+from jaxdp.unstable.compiling import compiled
 
 _BLOCK_ENTRIES = 2**22
 """Transitions listed at a time."""
@@ -84,7 +85,7 @@ def list_outcomes(mdp: Any) -> Transitions:
     return joined(*parts)
 
 
-@jax.jit
+@compiled
 def outcomes_of_states(mdp: Any, states: Array) -> Outcomes:
     """The outcomes of several states, `[n, A, K]`."""
     return jax.vmap(mdp.outcomes_of)(states)

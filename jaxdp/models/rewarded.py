@@ -50,9 +50,6 @@ class Rewarded(SameTransitions):
     def drift_at(self, state: Array, value: Array) -> Array:
         return self.mdp.drift_at(state, value)
 
-    def successors_of(self, state: Array) -> tuple[Array, Array]:
-        return self.mdp.successors_of(state)
-
     def entries(self) -> Entries | None:
         return self.mdp.entries()
 

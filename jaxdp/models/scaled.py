@@ -36,7 +36,11 @@ class Scaled(View):
     def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
         return self.chances[0] * self.mdp.drift(value, through)
 
-    # These two leave out the waiting, which takes the chain to no other state.
+    # These three leave out the waiting, which takes the chain to no other state.
+
+    def successors_of(self, state: Array) -> tuple[Array, Array]:
+        successors, chances = self.mdp.successors_of(state)
+        return successors, self.chances[0][:, state, None] * chances
 
     def largest(self, value: Array) -> Array:
         return jnp.where(self.chances[0] > 0, self.mdp.largest(value), -jnp.inf)

@@ -25,6 +25,7 @@ from jaxdp.models.sharded import AXIS, placed
 from jaxdp.models.sparse import gather
 from jaxdp.models.step import join_blocks
 from jaxdp.textbook.model import MDP
+from jaxdp.unstable.compiling import compiled
 
 BLOCK_PAIRS = 2**15
 """State-action pairs taken at a time, so that their action values stay in a CPU's cache."""
@@ -91,7 +92,7 @@ class StagedMDP(MDP):
         return jnp.where(available, mean, -jnp.inf), error
 
     @property
-    @jax.jit  # Or reading it off a concrete model would run one operation at a time.
+    @compiled  # Or reading it off a concrete model would run one operation at a time.
     def rewards(self) -> Array:
         return self._paid(self.decision.moves())[0]
 
@@ -232,17 +233,17 @@ class ShardedStagedMDP(StagedMDP):
         return jax.tree.map(lambda x: x[places].T, split(begins.astype(np.int32)))
 
 
-@jax.jit
+@compiled
 def _moves(decision: Moves | ComputedMoves) -> Moves:
     return decision.moves()
 
 
-@jax.jit
+@compiled
 def _available(decision: Moves | ComputedMoves) -> Array:
     return decision.moves().paid > -jnp.inf
 
 
-@jax.jit
+@compiled
 def _any_done(decision: Moves | ComputedMoves) -> Array:
     return decision.moves().done.any()
 

@@ -52,6 +52,10 @@ class Stoppable(View):
     def drift_at(self, state: Array, value: Array) -> Array:
         return _with_stop(self.mdp.drift_at(state, value), 0)
 
+    def successors_of(self, state: Array) -> tuple[Array, Array]:
+        successors, chances = self.mdp.successors_of(state)
+        return _with_stop(successors, 0), _with_stop(chances, 0)
+
     def largest(self, value: Array) -> Array:
         return _with_stop(self.mdp.largest(value), -jnp.inf)
 

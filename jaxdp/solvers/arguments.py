@@ -14,6 +14,7 @@ from jaxdp.core.checks import (
     check_count,
     check_shape,
     is_traced,
+    keep_possible,
     namespace,
     sum_tolerance,
 )
@@ -138,15 +139,16 @@ def check_choices(
                 + place(*at)
             ),
         )
-        action = xp.where(exists & ~terminal, policy, spare).astype(np.int32)
+        action = xp.where(exists & ~terminal, policy, 0).astype(np.int32)
+        action = xp.where(terminal | ~exists, spare.astype(np.int32), action)
         checks.require(
             by_action[action, np.arange(mdp.num_states)] if xp is np else pick(by_action, action),
             lambda *at: f"{name} takes action {action[at]} {place(*at)}, where it is unavailable",
         )
         return action
 
-    is_spare = np.arange(num_actions)[None][each] == spare[..., None]
-    chance = xp.where(terminal[..., None], is_spare, policy).astype(mdp.dtype)
+    is_spare = np.arange(num_actions, dtype=spare.dtype)[None][each] == spare[..., None]
+    chance = xp.where(terminal[..., None], is_spare.astype(mdp.dtype), policy.astype(mdp.dtype))
     checks.require(
         (chance >= 0) & (available | (chance == 0)),
         lambda *at: (
@@ -156,10 +158,10 @@ def check_choices(
     )
     mass = chance.sum(-1)
     checks.require(
-        abs(mass - 1) <= sum_tolerance(num_actions),
+        abs(mass - 1) <= sum_tolerance(num_actions, policy.dtype),
         lambda *at: f"{name} {place(*at)} sums to {mass[at]:.7g}, not 1",
     )
-    return chance / chance.sum(-1, keepdims=True)
+    return keep_possible(chance, chance / mass[..., None])
 
 
 def _from_dict(name: str, policy: Mapping[Any, Any], terminal: Input, mdp: MDP) -> Input:

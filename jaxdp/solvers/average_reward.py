@@ -27,6 +27,7 @@ from jaxdp.textbook.chain import follow
 from jaxdp.textbook.model import MDP
 from jaxdp.textbook.stop import ACCURACY
 from jaxdp.unstable import on_demand
+from jaxdp.unstable.compiling import compiled
 
 _IMPROVE, _SHARPEN, _REFINE = map(on_demand.Rarity, (1, 3, 2))
 """The rare stages."""
@@ -116,7 +117,7 @@ def stationary_distribution(mdp: MDP, policy: Input, *, start: Input = None) -> 
     return shares
 
 
-@jax.jit
+@compiled
 def _shares(mdp: MDP, policy: Array, start: Array, valid: Array) -> Array:
     return _differentiable_shares(mdp, policy, start, valid & mdp.valid)
 
@@ -219,7 +220,7 @@ def _lend_time(problem: _Problem) -> tuple[Clock, Array]:
     return lend_time(problem.timed, problem.valid & problem.mdp.valid)
 
 
-@jax.jit
+@compiled
 def _posed(problem: _Problem) -> tuple[Task, Array | None]:
     mdp, tick = problem.subject
     init = None if problem.init is None else problem.init.astype(mdp.dtype) / tick
@@ -240,7 +241,7 @@ def _program(todo: on_demand.Branches, problem: _Problem) -> Solution:
 def _by_improvements(todo: on_demand.Branches, task: Task, init: Array | None) -> Found:
     if task.mdp.is_linear:
         sweeps_first = init is None and task.mdp.num_states > SMALL_STATES
-        found = search.search(task, search.first_policy(task, init, sweeps_first))
+        found = search.search(task, search.first_policy(task, init, sweeps_first=sweeps_first))
         is_loose = task.active & ~found.holds & ~found.is_cut
         sharpen = functools.partial(search.sharpen, task._replace(active=is_loose), found)
         found = todo.when(_SHARPEN, is_loose, sharpen, found)
@@ -252,7 +253,7 @@ def _by_improvements(todo: on_demand.Branches, task: Task, init: Array | None) -
     return found._replace(holds=found.holds & found.has_accurate_bias(task))
 
 
-@jax.jit
+@compiled
 def _solution(problem: _Problem, found: Found) -> Solution:
     gains = jnp.where(problem.mdp.terminal, 0, found.gains)
     bias, valid = found.value.bias * problem.subject[1], problem.valid & problem.mdp.valid
@@ -304,7 +305,7 @@ def _derivative(primals: tuple[_Problem], tangents: tuple[_Problem]) -> tuple[So
     return solution, dataclasses.replace(still, gain=gain, gains=gains, value=bias)
 
 
-@jax.jit
+@compiled
 def _tangents(solution: Solution, problem: _Problem, moved: _Problem) -> list[Array]:
     """The derivative of the returned policy's evaluation, or NaN if the run did not converge."""
     policy, bias, converged = solution.policy, solution.value, solution.converged

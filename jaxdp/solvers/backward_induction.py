@@ -28,6 +28,7 @@ from jaxdp.textbook.chain import Chain, follow
 from jaxdp.textbook.rules import ActionRule, Maximum
 from jaxdp.textbook.stop import POLICY_LOSS, Tolerance
 from jaxdp.unstable import on_demand
+from jaxdp.unstable.compiling import compiled
 
 _COPIES = 2
 """The values are stacked by the loop, and then joined to the final value."""
@@ -107,7 +108,8 @@ def run(
 
 def _as_given(periods: Periods) -> Any:
     policies: Any = periods.policies
-    return policies[0] if periods.is_checked or len(policies) != periods.horizon else policies
+    given = policies[0] if periods.is_checked or len(policies) != periods.horizon else policies
+    return given.copy()  # Or JAX could adopt the caller's own array.
 
 
 class _Problem(NamedTuple):
@@ -198,7 +200,7 @@ def _decide(bellman: Bellman, later: _Value, steps: Array) -> tuple[_Value, Arra
     return _Value(_Value(value, is_lost).filled(value, 0), is_lost), policy
 
 
-@jax.jit
+@compiled
 def _plan(
     problem: _Problem, final: Array | None, is_forbidden: Array | None
 ) -> tuple[Solution, _Value, Array, Array]:
@@ -268,7 +270,7 @@ def _gaps(bellman: Bellman, value: Array, later: Array) -> Array:
     )
 
 
-@jax.jit
+@compiled
 def _certify(problem: _Problem, values: _Value, policies: Array) -> _Verdict:
     """Carry each state's own error back from the last decision."""
     times, largest, last = problem.periods.times, norm(values.finite), abs(values.finite[-1])

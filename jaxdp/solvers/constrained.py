@@ -35,6 +35,7 @@ from jaxdp.textbook.loop import iterate
 from jaxdp.textbook.model import MDP
 from jaxdp.textbook.rules import Maximum
 from jaxdp.textbook.stop import Tolerance
+from jaxdp.unstable.compiling import compiled
 
 _TOTAL_ROUNDINGS = 64
 """Totals that are this many roundings apart are taken to be equal."""
@@ -299,7 +300,7 @@ def _certify(
     return jnp.where(active, status, Status.INVALID_INPUT).astype(jnp.int32), bound
 
 
-@jax.jit
+@compiled
 def _solve(problem: _Problem) -> ConstrainedSolution:
     """The search finds two policies. What is computed from them has the optimum's derivative."""
     frozen, active = lax.stop_gradient(problem), problem.valid & problem.mdp.valid

@@ -20,6 +20,7 @@ from jaxdp.solvers.harness import warn
 from jaxdp.textbook.chain import follow
 from jaxdp.textbook.model import MDP
 from jaxdp.textbook.stop import ACCURACY
+from jaxdp.unstable.compiling import compiled
 
 _MATRICES = 3
 
@@ -78,7 +79,7 @@ def successor_representation(
     return found
 
 
-@jax.jit
+@compiled
 def _factored(
     mdp: MDP, policy: Array, discount: Discount, features: Array | None, valid: Array
 ) -> tuple[Array, Array]:
@@ -90,7 +91,7 @@ def _factored(
     return jnp.where(valid, found[:, :-1], jnp.nan), valid & (error > ACCURACY[mdp.dtype.name])
 
 
-@jax.jit
+@compiled
 def _by_column(
     mdp: MDP, policy: Array, discount: Discount, features: Array | None, valid: Array
 ) -> Array:
@@ -101,7 +102,7 @@ def _by_column(
     return jnp.where(valid & jnp.isfinite(found).all(), found, jnp.nan)
 
 
-@jax.jit
+@compiled
 def _or_by_column(flag: Array, found: Array, *inputs: Any) -> Array:
     return lax.cond(
         any_lane(flag), lambda: jnp.where(flag, _by_column(*inputs), found), lambda: found

@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from jaxdp.unstable import shard_map
+from jaxdp.unstable import meshes
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -62,6 +62,6 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def call(*arguments: Any, **settings: Any) -> T:
-        return shard_map.call(functools.partial(jitted, **settings), *arguments)
+        return meshes.call(functools.partial(jitted, **settings), *arguments)
 
     return call

@@ -4,6 +4,7 @@ That is on a CPU, in a program that is neither exported nor split over devices b
 lowering knows these things, so the choice is made there, and XLA drops the branch not taken.
 """
 
+import pkgutil
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,11 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax._src.sharding_impls import SPMDAxisContext
 from jax.interpreters import mlir
 
 from jaxdp.core.control import when
 from jaxdp.unstable.internals import Primitive
+from jaxdp.unstable.meshes import is_partitioned
 
 T = TypeVar("T")
 
@@ -35,8 +36,11 @@ def lane_by_lane(flag: Array, compute: Callable[..., T], otherwise: T, *argument
     return when(flag, lambda: one_lane(flag, otherwise, arguments), otherwise)
 
 
-def call(function: Callable[..., T], like: T, *arguments: Any) -> T:
+def call(function: str, like: T, *arguments: Any) -> T:
     """`function(*arguments)` on NumPy arrays, with results like these. It must be pure.
+
+    The function is named as "module:function", and is imported when it is first needed. SciPy takes
+    as long to import as a small solve takes to compile, and few calls need it.
 
     It has no rule for `vmap`, and so belongs inside both `lane_by_lane` and `either`.
     """
@@ -64,15 +68,8 @@ def _as_sent(like: Any) -> Any:
 
 def _can_call(context: Any) -> bool:
     module = context.module_context
-    axes = module.axis_context
-    if isinstance(
-        axes, SPMDAxisContext
-    ):  # Inside `shard_map` each device may have its own program.
-        is_whole = set(axes.manual_axes) == set(axes.mesh.axis_names)
-    else:
-        is_whole = axes.num_devices == 1
     is_exported = module.lowering_parameters.for_export
-    return tuple(module.platforms) == ("cpu",) and is_whole and not is_exported
+    return tuple(module.platforms) == ("cpu",) and not (is_partitioned(context) or is_exported)
 
 
 def _lower_call(context: Any, *operands: Any, function: Any, inputs: Any, shapes: Any) -> Any:
@@ -83,7 +80,9 @@ def _lower_call(context: Any, *operands: Any, function: Any, inputs: Any, shapes
 
     def flat(*leaves: np.ndarray) -> tuple[np.ndarray, ...]:
         with np.errstate(all="ignore"):
-            results = jax.tree.leaves(function(*jax.tree.unflatten(inputs, leaves)))
+            results = jax.tree.leaves(
+                pkgutil.resolve_name(function)(*jax.tree.unflatten(inputs, leaves))
+            )
             return tuple(
                 np.ascontiguousarray(x, like.dtype).view(aval.dtype).reshape(aval.shape)
                 for x, like, aval in zip(results, shapes, sent, strict=True)

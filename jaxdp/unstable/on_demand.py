@@ -21,11 +21,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.interpreters import batching, mlir, partial_eval
-from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxdp.core import control as lanes
 from jaxdp.core import tiles
-from jaxdp.unstable import jaxprs, shard_map
+from jaxdp.unstable import jaxprs, meshes
 from jaxdp.unstable.compiling import compiled
 from jaxdp.unstable.internals import Primitive
 
@@ -87,7 +86,6 @@ class Call(NamedTuple):
     batch: tiles.Batch
     lane_bytes: int
     has_x64: bool
-    """The program is traced late, when the caller may have left its `jax.enable_x64`."""
     held: Rarity = Rarity.RAREST
 
     def run_lane(self, held: Rarity | None, *leaves: Any) -> list[Any]:
@@ -114,20 +112,18 @@ def call(program: Callable[..., T], arguments: tuple[Any, ...], like: T, lane_by
     shapes, outputs = jax.tree.flatten(like)
     layout = tuple(shapes), (True,) * len(shapes), tiles.Batch((), ((),) * len(leaves))
     static = Call(program, inputs, outputs, *layout, lane_bytes, jax.enable_x64.value)
-    flat = shard_map.call(functools.partial(primitive.bind, call=static), *leaves)
-    return outputs.unflatten(flat[:-1])
+    return outputs.unflatten(meshes.call(lambda *x: primitive.bind(*x, call=static)[:-1], *leaves))
 
 
 primitive = Primitive("jaxdp_solve")
 primitive.multiple_results = True
 
 
-def _run_lanes(*leaves: Any, call: Call) -> list[Any]:
-    with jax.enable_x64(call.has_x64):
-        one_lane = functools.partial(call.run_lane, call.held)
-        most = tiles.lanes_in_a_tile(call.lane_bytes, call.batch.own_bytes(leaves))
-        *results, missed = tiles.map_lanes(one_lane, leaves, call.batch, most)
-        return [*results, jnp.max(missed, initial=0)]
+def _run_lanes(*leaves: Any, call: Call, in_tiles: bool = True) -> list[Any]:
+    one_lane = functools.partial(call.run_lane, call.held)
+    most = tiles.lanes_in_a_tile(call.lane_bytes, call.batch.own_bytes(leaves))
+    *results, missed = tiles.map_lanes(one_lane, leaves, call.batch, most if in_tiles else None)
+    return [*results, jnp.max(missed, initial=0)]
 
 
 _compiled_lanes = compiled(_run_lanes)
@@ -151,41 +147,15 @@ def _shapes(*_: Any, call: Call) -> list[Any]:
 
 def _batch(leaves: list[Any], axes: list[int | None], *, call: Call) -> tuple[Any, Any]:
     leaves = [jnp.moveaxis(x, axis, 0) if axis else x for x, axis in zip(leaves, axes, strict=True)]
-    varies = tuple(axis is not None for axis in axes)
-    placed = [jax.typeof(x).sharding for x, flag in zip(leaves, varies, strict=True) if flag]
-    split = next((sharding for sharding in placed if sharding.spec[0] is not None), None)
-    if split is None:
-        results = _bind_batch(*leaves, call=call, varies=varies)
-    else:
-        lanes = NamedSharding(split.mesh, PartitionSpec(split.spec[0]))
-        results = _bind_on_each_device(*leaves, call=call, varies=varies, lanes=lanes)
-    return results, [0] * len(call.shapes) + [None]
+    varies = [axis is not None for axis in axes]
+    batch = call.batch.inside(leaves[varies.index(True)].shape[0], varies)
+    return primitive.bind(*leaves, call=call._replace(batch=batch)), [0] * len(call.shapes) + [None]
 
 
-def _bind_batch(*leaves: Any, call: Call, varies: tuple[bool, ...]) -> list[Any]:
-    size = leaves[varies.index(True)].shape[0]
-    return primitive.bind(*leaves, call=call._replace(batch=call.batch.inside(size, varies)))
-
-
-@compiled
-def _bind_on_each_device(
-    *leaves: Any, call: Call, varies: tuple[bool, ...], lanes: NamedSharding
-) -> list[Any]:
-    """Where the lanes are split over a mesh, each device solves its own, and waits for no other."""
-
-    def solve_own(*leaves: Any) -> list[Any]:
-        *results, missed = _bind_batch(*leaves, call=call, varies=varies)
-        return [*results, lax.pmax(missed, lanes.spec[0])]
-
-    shared = lanes.update(spec=PartitionSpec())
-    placed = [lanes if flag else shared for flag in varies]
-    return jax.shard_map(
-        solve_own,
-        mesh=lanes.mesh,
-        in_specs=tuple(x.spec for x in placed),
-        out_specs=[lanes.spec] * len(call.shapes) + [shared.spec],
-        check_vma=False,
-    )(*map(jax.reshard, leaves, placed))
+def _lower(context: Any, *operands: Any, call: Call) -> Any:
+    # XLA can share out one batch among devices, but not a loop over its tiles.
+    run = functools.partial(_run_lanes, call=call, in_tiles=not meshes.is_partitioned(context))
+    return meshes.lower_plainly(run, call.has_x64, context, *operands)
 
 
 def _prune(is_read: list[bool], *rest: Any) -> tuple[list[bool], Any]:
@@ -199,7 +169,7 @@ def _prune(is_read: list[bool], *rest: Any) -> tuple[list[bool], Any]:
 
 batching.primitive_batchers[primitive] = _batch
 partial_eval.dce_rules[primitive] = _prune
-mlir.register_lowering(primitive, mlir.lower_fun(_run_lanes))
+mlir.register_lowering(primitive, _lower)
 
 
 def run_jaxpr(held: Rarity, jaxpr: Any, arguments: Sequence[Any]) -> tuple[list[Any], Any]:

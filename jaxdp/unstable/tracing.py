@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from jaxdp.core.checks import on_device
+from jaxdp.unstable import meshes
 from jaxdp.unstable.content import Content, Hashed
 from jaxdp.unstable.internals import Jaxpr, fresh_control_flow
 from jaxdp.unstable.jaxprs import copy_arrays, dependent_outputs
@@ -105,7 +106,8 @@ def trace(function: Callable[..., Any], *args: Any) -> Traced:
             return function(*args)
 
     try:
-        closed, outputs = jax.make_jaxpr(afresh, return_shape=True)(*args)
+        with meshes.unchecked():  # The trace is only ever run inside a `compiled` function.
+            closed, outputs = jax.make_jaxpr(afresh, return_shape=True)(*args)
     except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
         error.add_note(_TRACED)
         raise

@@ -1,13 +1,16 @@
 """The public functions under each of JAX's own tools. It needs a process with two devices.
 
-    python -m tests.unstable.under_tools [TOOL or FUNCTION ...]
+    python -m tests.unstable.under_tools [all] [FUNCTION ...]
 
-Each function takes one chance p, and is worth a sum whose closed form is beside it.
+Each function takes one chance p, and has its closed form beside it. Every pair of a function and a
+tool is traced and lowered. Each function's value and gradient are then computed under one of the
+tools, in rotation, or with `all` under every one.
 """
 
 import functools
 import sys
 import traceback
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -183,59 +186,103 @@ def with_slope(function):
     return lambda p: jnp.stack(jax.value_and_grad(function)(p), -1)
 
 
-def shard_map(function):
+def shard_map(function, run):
     specs = {"mesh": mesh(AxisType.Auto), "in_specs": P("lanes"), "out_specs": P("lanes")}
-    return jax.jit(jax.shard_map(jax.vmap(with_slope(function)), **specs))(CHANCES)
+    return run(jax.shard_map(jax.vmap(with_slope(function)), **specs), CHANCES)
 
 
-def explicit_mesh(function):
+def shard_map_inside(function, run):
+    """The gradient is taken outside, by a parameter that the devices share."""
+    specs = {"mesh": mesh(AxisType.Auto), "in_specs": (P("lanes"), P()), "out_specs": P("lanes")}
+    each = jax.shard_map(lambda chances, more: jax.vmap(function)(chances + more), **specs)
+    return run(lambda p: jnp.stack([each(p, 0.0), jax.jacrev(each, 1)(p, 0.0)], -1), CHANCES)
+
+
+def explicit_mesh(function, run):
     chances = jax.device_put(CHANCES, NamedSharding(mesh(AxisType.Explicit), P("lanes")))
-    return jax.jit(jax.vmap(with_slope(function)))(chances)
+    return run(jax.vmap(with_slope(function)), chances)
 
 
-def set_mesh(function):
+def explicit_context(function, run):
+    """The gradient is taken outside the batch."""
+
+    def both(chances):
+        values, back = jax.vjp(jax.vmap(function), chances)
+        return jnp.stack([values, *back(jnp.ones_like(values))], -1)
+
     with jax.set_mesh(mesh(AxisType.Explicit)):
-        return jaxdp.sweep(with_slope(function), {"p": CHANCES})
+        return run(both, jax.device_put(CHANCES, P("lanes")))
 
 
-def local_x64(function):
+def set_mesh(function, run):
+    """A sweep compiles as soon as it is called, so it is only lowered if it is under `jit`."""
+
+    def swept(chances):
+        return jaxdp.sweep(with_slope(function), {"p": chances})
+
+    with jax.set_mesh(mesh(AxisType.Explicit)):
+        return swept(jnp.asarray(CHANCES)) if run is execute else run(swept, CHANCES)
+
+
+def local_x64(function, run):
     def widely(chances):
         with jax.enable_x64(True):
             return jax.vmap(with_slope(function))(chances.astype(np.float64)).astype(np.float32)
 
     with jax.enable_x64(False):
-        return jax.jit(widely)(np.float32(CHANCES))
+        return run(widely, np.float32(CHANCES))
 
 
-def strict_promotion(function):
+def strict_promotion(function, run):
     with jax.numpy_dtype_promotion("strict"):
-        return jax.jit(jax.vmap(with_slope(function)))(CHANCES)
+        return run(jax.vmap(with_slope(function)), CHANCES)
 
 
-def export(function):
+def export(function, run):
     batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), CHANCES.dtype)
-    return jax.export.export(jax.jit(jax.vmap(with_slope(function))))(batch).call(CHANCES)
+    return run(jax.export.export(jax.jit(jax.vmap(with_slope(function))))(batch).call, CHANCES)
 
 
-TOOLS = {
-    f.__name__: f for f in (shard_map, explicit_mesh, set_mesh, local_x64, strict_promotion, export)
-}
+TOOLS = [
+    shard_map,
+    shard_map_inside,
+    explicit_mesh,
+    explicit_context,
+    set_mesh,
+    local_x64,
+    strict_promotion,
+    export,
+]
+
+
+def execute(function, chances):
+    return jax.jit(function)(chances)
+
+
+def lower(function, chances):
+    """JAX's tools raise their errors while tracing or lowering, which is quicker than compiling."""
+    jax.jit(function).lower(chances)
 
 
 def main(words):
     """Prints each pair that fails, and returns how many did."""
     jax.config.update("jax_num_cpu_devices", 2)
     jax.config.update("jax_enable_x64", True)
+    warnings.simplefilter("error")
     failures = 0
-    for name in [name for name in FUNCTIONS if name in words] or FUNCTIONS:
-        function, closed_form = FUNCTIONS[name]
-        expected = jax.vmap(with_slope(closed_form))(CHANCES)
-        for tool in [tool for tool in TOOLS if tool in words] or TOOLS:
+    for row, (name, (function, closed_form)) in enumerate(FUNCTIONS.items()):
+        if FUNCTIONS.keys() & words and name not in words:
+            continue
+        for column, tool in enumerate(TOOLS):
             try:
-                np.testing.assert_allclose(TOOLS[tool](function), expected, rtol=1e-5)
+                if "all" in words or column == row % len(TOOLS):
+                    expected = jax.vmap(with_slope(closed_form))(CHANCES)
+                    np.testing.assert_allclose(tool(function, execute), expected, rtol=1e-5)
+                else:
+                    tool(function, lower)
             except Exception:
                 failures += 1
-                print(f"{name} under {tool}:\n{traceback.format_exc()}", flush=True)
+                print(f"{name} under {tool.__name__}:\n{traceback.format_exc()}", flush=True)
         jax.clear_caches()
     return failures
 
