@@ -40,7 +40,7 @@ class Classes(NamedTuple):
     @property
     def is_head(self) -> Array:
         """`[S]`, true for one state of each class."""
-        return self.head == jnp.arange(len(self.head))
+        return self.head == jnp.arange(len(self.head), dtype=self.head.dtype)
 
     def spread(self, at_heads: Array) -> Array:
         """What its head holds in each recurrent state, and 0 in the others."""

@@ -136,7 +136,7 @@ def solve_by_rounds(
 
     def offer(eliminate: LinearSolver, old: _Round, new: _Round, n: Array) -> _Round:
         """Offer the system to an elimination if the rounds are slow, failed, or leave a doubt."""
-        x, sweeps = new.point.x, jnp.where(n == 0, steps_across, new.sweeps)
+        x, sweeps = new.point.x, jnp.where(n == 0, steps_across, new.sweeps.astype(b.dtype))
         spent = sweeps * float(capabilities.work(request.system.chain))
         is_slow = (n % 2 == 0) & ~(new.point.error <= old.error_before / _QUICK)
         is_slow = ~new.ok & jnp.where(n == 0, steps_across >= _FAR, is_slow)
@@ -219,7 +219,7 @@ def _bicgstab(onward: Operator, point: _Point, length: Array, live: Array) -> tu
 
     def unfinished(n: Array, state: _Krylov) -> Array:
         # A new round would lose the directions found so far, so a quick one may overrun its length.
-        has_time = (n < length) | (state.best_error < _QUICK ** (-n / length))
+        has_time = (n < length) | (state.best_error < _QUICK ** (-n / length).astype(b.dtype))
         return live & has_time & (state.error > goal) & (state.error < 1 / roundoff(b))
 
     zero, one = jnp.zeros_like(b), jnp.ones((), b.dtype)

@@ -215,7 +215,7 @@ class RobustMDP(Table):
     def relative_error(self) -> Array:
         # The budget and the sum ahead of an outcome are off by n + 2 roundings together, which
         # misplaces at most four times that mass. The mean adds 2 n + 8, and the ranking 12.
-        return ((6 * self.most_possible + 28) * roundoff(self.start)).astype(self.dtype)
+        return (6 * self.most_possible + 28).astype(self.dtype) * roundoff(self.start)
 
     def _lookup(self, value: Array) -> tuple[Array, Array]:
         """The successors, and the values that they index."""

@@ -28,6 +28,7 @@ from jaxdp.textbook.model import MDP
 from jaxdp.textbook.stop import ACCURACY
 from jaxdp.unstable import on_demand
 from jaxdp.unstable.compiling import compiled
+from jaxdp.unstable.compiling import compiled
 
 _IMPROVE, _SHARPEN, _REFINE = map(on_demand.Rarity, (1, 3, 2))
 """The rare stages."""
@@ -215,7 +216,7 @@ def _check_time_passes(checks: Checks, problem: _Problem) -> _Problem:
     return problem._replace(clock=clock, valid=checks.valid)
 
 
-@jax.jit
+@compiled
 def _lend_time(problem: _Problem) -> tuple[Clock, Array]:
     return lend_time(problem.timed, problem.valid & problem.mdp.valid)
 
