@@ -164,7 +164,7 @@ def occupancy(
     policy = check_policy(checks, "policy", policy, mdp)
     discount = Discount.of(checks, gamma, mdp.dtype)
     start = check_start(checks, start, mdp)
-    episodic = is_traced(discount) or bool(discount.complement == 0)
+    episodic = is_traced(discount) or bool(discount.is_near_one)
     counts = _occupancy(
         Bellman(mdp.for_solvers(), discount, Maximum(), checks.valid),
         policy,
@@ -184,7 +184,10 @@ def _occupancy(bellman: Bellman, policy: Array, start: Array, *, episodic: bool)
     mdp, valid, system = bellman.mdp, bellman.active & bellman.mdp.valid, bellman.system(policy)
     resting = implicit.resting(system, valid) if episodic else jnp.zeros_like(mdp.terminal)
     pinned = mdp.terminal | resting
-    visits = implicit.solve_linear(system.stopped(pinned), start, valid, transpose=True)
+    steps = None if episodic else bellman.horizon
+    visits = implicit.solve_linear(
+        system.stopped(pinned), start, valid, transpose=True, steps=steps
+    )
     visits -= lax.stop_gradient(jnp.minimum(visits, 0))  # Rounding must not make a count negative.
     weights = _weights(policy, mdp)
     counts = jnp.where(pinned, 0, visits)[None] * weights

@@ -28,7 +28,6 @@ from jaxdp.textbook.model import MDP
 from jaxdp.textbook.stop import ACCURACY
 from jaxdp.unstable import on_demand
 from jaxdp.unstable.compiling import compiled
-from jaxdp.unstable.compiling import compiled
 
 _IMPROVE, _SHARPEN, _REFINE = map(on_demand.Rarity, (1, 3, 2))
 """The rare stages."""

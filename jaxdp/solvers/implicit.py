@@ -32,7 +32,8 @@ def differentiate(
 
     def equation(point: Point) -> Bellman:
         problem = problem_at(point)
-        return Bellman(problem.subject, problem.discount, problem.rule, solution.converged)
+        parts = problem.subject, problem.discount, problem.rule
+        return Bellman(*parts, solution.converged, problem.most_steps)
 
     def solve(system: System) -> Array:
         # These states keep their value of 0, or of infinity, whatever the inputs do.
@@ -40,7 +41,9 @@ def differentiate(
         if may_be_one:
             fixed |= resting(system, solution.converged)
         push = jnp.where(fixed, 0, system.rewards)
-        return jnp.where(fixed, 0, solve_linear(system.stopped(fixed), push, solution.converged))
+        steps = None if may_be_one else equation(point).horizon
+        slope = solve_linear(system.stopped(fixed), push, solution.converged, steps=steps)
+        return jnp.where(fixed, 0, slope)
 
     slope = differentiate_value(equation, point, direction, value, policy, solve)
     if policy.ndim == 1:
