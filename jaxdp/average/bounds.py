@@ -17,7 +17,7 @@ from jax import Array
 from jaxdp import linear
 from jaxdp.average.classes import closed_classes
 from jaxdp.average.equation import slope_noise, slopes, undiscounted
-from jaxdp.average.evaluation import until
+from jaxdp.average.evaluation import sum_until
 from jaxdp.core.control import repeat, when
 from jaxdp.core.reductions import peak, peaks, pick, roundoff, top
 from jaxdp.textbook.chain import follow
@@ -41,7 +41,7 @@ def add_up(a: Array, b: Array) -> Array:
     return a + b + 4 * roundoff(size) * size
 
 
-def highest(mdp: MDP, rate: Array) -> Array:
+def bound_all(mdp: MDP, rate: Array) -> Array:
     """One bound for all states. An action that may end is not taken forever, and an end gains 0."""
     return peak(jnp.where(mdp.available & (mdp.ending > 0), 0, rate))
 
@@ -49,8 +49,9 @@ def highest(mdp: MDP, rate: Array) -> Array:
 def drop_passing(mdp: MDP, rate: Array, enough: Array, active: Array) -> Array:
     """The rates, with `-inf` for pairs that cannot recur, as far as any exceeds `enough[S]`.
 
-    A huge reward that is paid once leaves a huge rounding in its rate. Label each state with the
-    largest excess that it can reach. An action that may lead to a lower label has no way back.
+    A huge reward that is paid only once leaves a huge rounding in its rate, but adds to no gain. To
+    find such pairs, label each state with the largest excess over `enough` that it can reach. An
+    action that may lead to a lower label cannot be taken forever, since there is no way back.
     """
 
     def own(kept: Array) -> Array:
@@ -71,18 +72,21 @@ def drop_passing(mdp: MDP, rate: Array, enough: Array, active: Array) -> Array:
     return jnp.where(repeat(unfinished, advance, (stays, own(stays), active))[0], rate, -jnp.inf)
 
 
-def ceiling(mdp: MDP, policy: Array, gains: Array, rate: Array, active: Array) -> Array:
+def bound_each(mdp: MDP, policy: Array, gains: Array, rate: Array, active: Array) -> Array:
     """`[S]`, a bound for each state. It is tight if the policy is optimal and has these gains."""
-    common = jnp.full_like(gains, highest(mdp, rate))
+    common = jnp.full_like(gains, bound_all(mdp, rate))
     fall, rise = peaks(-gains, gains)
     differ = active & ((rise > -fall) | (mdp.ending > 0).any())
-    own = when(differ, lambda: _statewise(mdp, policy, gains, rate, differ), common)
+    own = when(differ, lambda: _raise_until_valid(mdp, policy, gains, rate, differ), common)
     return jnp.where(mdp.terminal, 0, jnp.fmin(own, common))
 
 
-def _statewise(mdp: MDP, policy: Array, gains: Array, rate: Array, active: Array) -> Array:
-    # The first guess is the policy's mean of its classes' highest rates, with a margin for each
-    # step on the way there.
+def _raise_until_valid(mdp: MDP, policy: Array, gains: Array, rate: Array, active: Array) -> Array:
+    """Guess the vector G of this file's opening, and raise it until it meets both conditions.
+
+    In a closed class of the policy the guess is the highest rate there. In a transient state it is
+    the gain plus a margin, which covers the rounding of each step on the way to a class.
+    """
     chain = follow(mdp, policy)
     classes = closed_classes(chain, active)
     rates_kept = jnp.where(classes.is_recurrent, pick(rate, policy), -jnp.inf)
@@ -90,7 +94,7 @@ def _statewise(mdp: MDP, policy: Array, gains: Array, rate: Array, active: Array
     slope, size = slopes(chain, gains)
     slack = (abs(slope) + slope_noise(chain, gains, size))[0]
     sides = jnp.where(classes.is_recurrent, jnp.maximum(in_class - gains, 0), slack)
-    margin = linear.solve(until(chain, classes.is_recurrent, sides), active=active).x
+    margin = linear.solve(sum_until(chain, classes.is_recurrent, sides), active=active).x
     guess = jnp.where(classes.is_recurrent, in_class, gains + jnp.fmax(margin, 0))
     scale = abs(gains) + jnp.finfo(gains.dtype).tiny
     blur = roundoff(gains) * scale + jnp.minimum(peak(margin), scale * peak(margin / scale))
@@ -102,7 +106,8 @@ def _statewise(mdp: MDP, policy: Array, gains: Array, rate: Array, active: Array
         excess = slope + mdp.relative_error * size
         ahead = mdp.largest(bound)
         ahead = jnp.where(mdp.ending > 0, jnp.maximum(ahead, 0), ahead)
-        # Only exact equality passes the test all around a cycle, so a near miss is closed at once.
+        # Around a cycle the first condition holds only if G is exactly level. So a state that is
+        # nearly level with its highest successor is raised all the way to it.
         step = bound[None] + 2 * excess + 4 * roundoff(bound) * abs(bound)[None]
         step = jnp.where(ahead <= (bound + _WIDTH * blur)[None], ahead, jnp.minimum(step, ahead))
         needed = jnp.where((excess <= 0) | ~mdp.available, -jnp.inf, step)

@@ -17,7 +17,7 @@ from jaxdp.textbook.model import MDP
 from jaxdp.unstable import host
 
 _FAINT = {"float64": 2.0**-30, "float32": 2.0**-18}
-"""One over a horizon that is long, and yet leaves a value seven digits, or in float32 two."""
+"""`1 - gamma` for a long horizon. A value then still has seven right digits, or in float32 two."""
 
 
 def faint_discount(dtype: np.dtype) -> Discount:
@@ -48,7 +48,10 @@ class Classes(NamedTuple):
 
 
 def closed_classes(chain: MDP, active: Array) -> Classes:
-    """Find the classes. Round trips from a rarely visited head would be too long to compute."""
+    """Find the classes, each with its most visited state as the head.
+
+    Evaluation sums over round trips from a head. From a rare state they would be far too long.
+    """
     chain = lax.stop_gradient(chain)
     system = linear.System(chain, faint_discount(chain.dtype), jnp.ones_like(chain.start))
     visits = linear.solve(system, enough=ROUGHLY, active=active, transpose=True).x

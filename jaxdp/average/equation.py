@@ -34,7 +34,7 @@ def faintly_discounted(mdp: MDP, active: Array) -> Bellman:
     return FastBellman(mdp, faint_discount(mdp.dtype), Maximum(), active)
 
 
-def paying(mdp: MDP, rewards: Array) -> MDP:
+def replace_rewards(mdp: MDP, rewards: Array) -> MDP:
     """The same transitions with other rewards, which count as exact."""
     return rewarded(mdp, rewards, jnp.zeros((), mdp.dtype), jnp.bool_(True))
 
@@ -116,4 +116,4 @@ class AverageBellman(Bellman):
 
     def _of_bias(self, level: Array, gains: Array) -> Bellman:
         rewards = jnp.where(level, self.mdp.rewards - gains[None], -jnp.inf)
-        return undiscounted(paying(self.mdp, rewards), self.active)
+        return undiscounted(replace_rewards(self.mdp, rewards), self.active)

@@ -29,7 +29,7 @@ class Value(NamedTuple):
     """The expected steps to a head or an end, or `inf` if a linear solve failed."""
 
 
-def until(chain: MDP, states: Array, rewards: Array) -> System:
+def sum_until(chain: MDP, states: Array, rewards: Array) -> System:
     """The system for the total of `rewards`, up to and including a step from one of the states."""
     return System(chain, Discount.none(chain.dtype), rewards).stopped(states)
 
@@ -101,7 +101,7 @@ def evaluate(
     ][: None if with_bias else _Totals._fields.index("excess")]
 
     def solve_next(rows: Array, turn: Array) -> tuple[Array, Any]:
-        system = until(chain, is_head, lax.switch(turn, sides, _Totals(*rows)))
+        system = sum_until(chain, is_head, lax.switch(turn, sides, _Totals(*rows)))
         x, ok, sweeps = solve(system, norm(lax.stop_gradient(rows[0])))
         return lax.dynamic_update_index_in_dim(rows, x, turn, 0), (ok, sweeps)
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxdp.average.bias import scramble
-from jaxdp.average.equation import paying, undiscounted
+from jaxdp.average.equation import replace_rewards, undiscounted
 from jaxdp.average.evaluation import Value
 from jaxdp.average.search import Found, Task
 from jaxdp.certificate import ties
@@ -101,7 +101,7 @@ def search(task: Task, init: Array | None) -> Found:
     found = take_greedy(task, found, value, ties.own_margin(run.memory.size))
 
     # The bias has a long-run mean of 0. That mean is the gain of a chain that pays the bias.
-    chain = paying(follow(bellman.linearise(run.value).mdp, found.policy), run.value[None])
+    chain = replace_rewards(follow(bellman.linearise(run.value).mdp, found.policy), run.value[None])
     mean, is_level = _flatten(undiscounted(chain, is_flat & found.holds), zero)
     value = value._replace(bias=run.value - mean.memory.gain)
     return found._replace(value=value, sweeps=run.sweeps + mean.sweeps, holds=is_level)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdp.average import bias, bounds
-from jaxdp.average.equation import AverageBellman, faintly_discounted, paying, undiscounted
+from jaxdp.average.equation import AverageBellman, faintly_discounted, replace_rewards, undiscounted
 from jaxdp.average.evaluation import Value
 from jaxdp.certificate.stall import NEGLIGIBLE
 from jaxdp.certificate.statewise import gross_rewards
@@ -144,7 +144,7 @@ def _improve(
     mdp: MDP, rewards: Array, found: Found, active: Array, limit: Array | int
 ) -> tuple[Run, Value, Array]:
     """Policy iteration from the policy found, with other rewards. Gives the next policy too."""
-    equation = AverageBellman.of(paying(mdp, rewards), active)
+    equation = AverageBellman.of(replace_rewards(mdp, rewards), active)
     start = Iterate(jnp.stack(found.value), found.policy)
     run = iterate(PolicyIteration(), equation, start, limit=limit)
     return run, Value(*run.value), run.policy
@@ -178,7 +178,7 @@ def search(task: Task, found: Found) -> Found:
         new = old._replace(
             policy=jnp.where(is_first, tied, old.policy),
             value=value,
-            high=jnp.fmin(old.high, bounds.highest(mdp, bounds.rates(mdp, value.bias))),
+            high=jnp.fmin(old.high, bounds.bound_all(mdp, bounds.rates(mdp, value.bias))),
             iterations=old.iterations + jnp.where(is_first, run.iterations, 0),
             sweeps=old.sweeps + run.sweeps,
             is_cut=jnp.where(is_first, ~run.is_last, old.is_cut),
@@ -186,8 +186,8 @@ def search(task: Task, found: Found) -> Found:
         return select(active, new, old), active & (new.is_cut | (tied != better).any())
 
     found, _ = lax.fori_loop(0, 2, one_pass, (found, task.active))
-    chain = paying(mdp, _only(found.policy, mdp.rewards))
-    low = -bounds.highest(chain, _negated_rates(mdp, found))
+    chain = replace_rewards(mdp, _only(found.policy, mdp.rewards))
+    low = -bounds.bound_all(chain, _negated_rates(mdp, found))
     return bound_bias(task, found._replace(low=jnp.full_like(found.low, low))).judge(task)
 
 
@@ -243,11 +243,11 @@ def sharpen(task: Task, found: Found) -> Found:
         active = task.active & (has_changed | ((n != _EVALUATE) & (n != _RESCALE)))
         run, value, policy = _improve(mdp, rewards, old, active, MOST_CORRECTIONS)
 
-        errors, is_bounding = paying(mdp, left), task.active & (is_upper | is_lower)
+        errors, is_bounding = replace_rewards(mdp, left), task.active & (is_upper | is_lower)
         rate = bounds.add_up(bounds.rates(errors, value.bias), gains[None])
         negligible = NEGLIGIBLE * task.allowed(jnp.zeros_like(gains), gains)
         rate = bounds.drop_passing(errors, rate, gains + negligible, is_bounding)
-        bound = bounds.ceiling(errors, old.policy, gains, rate, is_bounding)
+        bound = bounds.bound_each(errors, old.policy, gains, rate, is_bounding)
         # A policy whose lead is only the rounding of its own rewards is tied, and not better.
         is_better = is_upper & (value.gains > negligible + 4 * mdp.relative_error * own).any()
         new = old._replace(

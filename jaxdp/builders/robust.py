@@ -66,7 +66,7 @@ def robust_mdp(
             f"radius must be at least 0, found {radius[at]}" + (f" at {list(at)}" if at else "")
         ),
     )
-    rows, rewards, terminal = _rows(mdp)
+    rows, rewards, terminal = _list_rows(mdp)
     xp = namespace(rows, rewards, terminal)
     used = (rewards > -np.inf) & ~terminal[None]
     chances = xp.where(used[None], rows.probability, 0)
@@ -98,10 +98,10 @@ def robust_mdp(
     xp = namespace(radius, used)
     movable = xp.where(used, xp.where(radius < 2, radius / 2, 1).T, 0).astype(mdp.dtype)
     sets = {"probabilities": chances, "movable": movable, "opens": opens}
-    return _robust(BallMDP, mdp, checks, optimistic, rewards, successors, payoffs, chances, sets)
+    return _assemble(BallMDP, mdp, checks, optimistic, rewards, successors, payoffs, chances, sets)
 
 
-def _rows(mdp: MDP) -> tuple[Outcomes, Input, Input]:
+def _list_rows(mdp: MDP) -> tuple[Outcomes, Input, Input]:
     """All outcomes `[K, A, S]`, the rewards and `terminal`, in NumPy if the model is concrete."""
     states = np.arange(mdp.num_states, dtype=np.int32)
     check_lists_size(jax.eval_shape(outcomes_of_states, mdp, states).reward.shape, mdp.dtype)
@@ -164,7 +164,7 @@ def interval_mdp(
         barred = (paid == -np.inf).reshape(*shape[:2], -1)
         used = used & ~(barred.all(-1) | (barred & (upper > 0)).any(-1))
     used = used & ~is_last[:, None]
-    lower, widths, budget = _intervals(checks, lower, upper, used)
+    lower, widths, budget = _check_intervals(checks, lower, upper, used)
 
     xp = namespace(lower, widths, budget, done)
     room = widths.sum(-1, keepdims=True)
@@ -181,11 +181,11 @@ def interval_mdp(
     successors = namespace(ends, successors).where(ends.T, shape[0], successors).astype(np.int32)
     sets = {"lower": lower.T, "widths": widths.T, "budget": budget.T}
     tables = nominal.rewards, successors, nominal.payoffs, (lower + widths).T
-    return _robust(IntervalMDP, nominal, checks, optimistic, *tables, sets)
+    return _assemble(IntervalMDP, nominal, checks, optimistic, *tables, sets)
 
 
 @np.errstate(invalid="ignore")  # Rows that are ignored may hold anything.
-def _intervals(
+def _check_intervals(
     checks: Checks, lower: Input, upper: Input, used: Input
 ) -> tuple[Input, Input, Input]:
     """The lower bounds, the widths and what is left of 1, all 0 in the rows that are not used."""
@@ -219,7 +219,7 @@ def _freeze(x: Input) -> Input:
     return jax.lax.stop_gradient(x) if is_traced(x) else x
 
 
-def _robust(
+def _assemble(
     kind: type[RobustMDP],
     nominal: MDP,
     checks: Checks,
@@ -248,11 +248,11 @@ def _robust(
         **sets,
     )
     robust = on_device(robust)
-    return robust if payoffs is None else dataclasses.replace(robust, **_extremes(robust))
+    return robust if payoffs is None else dataclasses.replace(robust, **_bound_rewards(robust))
 
 
 @compiled
-def _extremes(mdp: RobustMDP) -> dict[str, Array]:
+def _bound_rewards(mdp: RobustMDP) -> dict[str, Array]:
     """The fields that follow from nature's power over the rewards."""
     payoffs: Any = mdp.payoffs
     signs = jnp.array([-1, 1] if mdp.optimistic else [1, -1], mdp.dtype)

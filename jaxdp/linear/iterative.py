@@ -67,7 +67,8 @@ class _Scaled:
         self.request, self.transpose = request, transpose
         self.apply, own = operator(request.system, transpose), diagonal(request.system)
         scale = 1 / jnp.where(own > 0, own, 1)
-        self.rows, self.columns = (1, scale) if transpose else (scale, 1)
+        self.rows: Array | int = 1 if transpose else scale
+        self.columns: Array | int = scale if transpose else 1
 
     def onward(self, y: Array) -> Array:
         return y - self.rows * self.apply(self.columns * y)

@@ -91,7 +91,7 @@ class Nature(NextStateRule):
         refuse(what)
 
 
-def _rounded(product: Array) -> Array:
+def _drop_last_bit(product: Array) -> Array:
     """A product without its last bit, which no compiler can merge with the sum that follows.
 
     XLA may compute a key again for each use, with a fused multiply-add in only some of them. Two
@@ -101,7 +101,7 @@ def _rounded(product: Array) -> Array:
     return lax.reduce_precision(product, kind.nexp, kind.nmant - 1)
 
 
-def _ahead(keys: Array, widths: Array) -> Array:
+def _sum_ahead(keys: Array, widths: Array) -> Array:
     """`[K, A, S]`, the total width of the outcomes with lower keys. Ties go by place."""
     if len(keys) <= UNROLL:
         ahead = [jnp.zeros_like(x) for x in widths]
@@ -125,7 +125,7 @@ def _ahead(keys: Array, widths: Array) -> Array:
 
 def _share(keys: Array, widths: Array, budget: Array) -> Array:
     """A budget `[A, S]` shared out from the lowest key up, to each outcome at most its width."""
-    left = budget[None] - _ahead(keys, widths)
+    left = budget[None] - _sum_ahead(keys, widths)
     return jnp.where(left < 0, 0, jnp.where(left < widths, left, widths))
 
 
@@ -134,7 +134,7 @@ def _move_shares(keys: Array, widths: Array, budget: Array, widen: Array, add: A
 
     A full outcome follows its width, and the first outcome with room takes the rest.
     """
-    left = budget[None] - _ahead(lax.stop_gradient(keys), widths)
+    left = budget[None] - _sum_ahead(lax.stop_gradient(keys), widths)
     is_full = (left > 0) & (left >= widths)
     has_room, following = ~is_full & (widths > 0), jnp.where(is_full, widen, 0)
     rest = (add - total(following))[None]
@@ -235,7 +235,7 @@ class RobustMDP(Table):
         sign = self._sign
         if self.payoffs is None:
             return self.rewards + gamma * sign * self.lowest_mean(sign * there)
-        worth = self.payoffs + _rounded(gamma * there)
+        worth = self.payoffs + _drop_last_bit(gamma * there)
         return jnp.where(self.available, sign * self.lowest_mean(sign * worth), -jnp.inf)
 
     def q(self, value: Array, gamma: Array) -> Array:
@@ -265,7 +265,7 @@ class RobustMDP(Table):
     def at(self, value: Array, gamma: Array) -> MDP:
         (successors, keys), rewards = self._there(value), self.rewards
         if self.payoffs is not None:  # Differences keep the digits that tell the outcomes apart.
-            keys = self.payoffs + _rounded(gamma * (keys - value[None, None]))
+            keys = self.payoffs + _drop_last_bit(gamma * (keys - value[None, None]))
         chances = self.lowest(self._sign * keys)
         errors = None
         if self.payoffs is not None:
@@ -349,16 +349,18 @@ class BallMDP(RobustMDP):
             return self.successors
         return jnp.where(self._is_spare(), lax.argmin(keys, 0, jnp.int32), self.successors)
 
-    def _kept(self, keys: Array) -> Array:
+    def _take_from_best(self, keys: Array) -> Array:
         return self.probabilities - _share_in_ball(-keys, self.probabilities, self.movable)
 
     def lowest(self, keys: Array) -> Array:
         is_favourite = _is_lowest(keys, self.possible)
-        return self._kept(keys) + jnp.where(is_favourite, self.movable[None], 0)
+        return self._take_from_best(keys) + jnp.where(is_favourite, self.movable[None], 0)
 
     def lowest_mean(self, keys: Array) -> Array:
         least = -top(jnp.where(self.possible, -keys, -jnp.inf))
-        return total(self._kept(keys) * keys) + self.movable * jnp.where(least < jnp.inf, least, 0)
+        return total(self._take_from_best(keys) * keys) + self.movable * jnp.where(
+            least < jnp.inf, least, 0
+        )
 
 
 @model

@@ -221,14 +221,14 @@ def _lend_time(problem: _Problem) -> tuple[Clock, Array]:
 
 
 @compiled
-def _posed(problem: _Problem) -> tuple[Task, Array | None]:
+def _pose(problem: _Problem) -> tuple[Task, Array | None]:
     mdp, tick = problem.subject
     init = None if problem.init is None else problem.init.astype(mdp.dtype) / tick
     return Task(mdp, problem.tol, problem.max_iterations, problem.valid & problem.mdp.valid), init
 
 
 def _program(todo: on_demand.Branches, problem: _Problem) -> Solution:
-    task, init = _posed(problem)
+    task, init = _pose(problem)
     if task.mdp.num_states <= SMALL_STATES or task.max_iterations is not None:
         return _solution(problem, _by_improvements(todo, task, init))
     swept = relative.search(task, init)

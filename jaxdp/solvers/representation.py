@@ -23,6 +23,7 @@ from jaxdp.textbook.stop import ACCURACY
 from jaxdp.unstable.compiling import compiled
 
 _MATRICES = 3
+"""Solving holds about this many arrays of the size of the answer, and of the matrix."""
 
 
 def successor_representation(
@@ -64,13 +65,13 @@ def successor_representation(
 
     inputs = mdp.for_solvers(), policy, discount, features, checks.valid
     if not factors:
-        found = _by_column(*inputs)
+        found = _solve_by_column(*inputs)
     else:
-        found, is_poor = _factored(*inputs)
+        found, is_poor = _solve_at_once(*inputs)
         if is_traced(is_poor):
-            found = _or_by_column(is_poor, found, *inputs)
+            found = _redo_if_poor(is_poor, found, *inputs)
         elif is_poor:
-            found = _by_column(*inputs)
+            found = _solve_by_column(*inputs)
     if not is_traced(found) and np.isnan(found).any():
         warn(
             "The successor representation is NaN, as its linear solve failed: episodes never end, "
@@ -80,7 +81,7 @@ def successor_representation(
 
 
 @compiled
-def _factored(
+def _solve_at_once(
     mdp: MDP, policy: Array, discount: Discount, features: Array | None, valid: Array
 ) -> tuple[Array, Array]:
     """The answer by one LU factoring, and whether episodes are too long for that to be accurate."""
@@ -92,7 +93,7 @@ def _factored(
 
 
 @compiled
-def _by_column(
+def _solve_by_column(
     mdp: MDP, policy: Array, discount: Discount, features: Array | None, valid: Array
 ) -> Array:
     chain, valid = follow(mdp, policy), valid & mdp.valid
@@ -103,7 +104,7 @@ def _by_column(
 
 
 @compiled
-def _or_by_column(flag: Array, found: Array, *inputs: Any) -> Array:
+def _redo_if_poor(flag: Array, found: Array, *inputs: Any) -> Array:
     return lax.cond(
-        any_lane(flag), lambda: jnp.where(flag, _by_column(*inputs), found), lambda: found
+        any_lane(flag), lambda: jnp.where(flag, _solve_by_column(*inputs), found), lambda: found
     )

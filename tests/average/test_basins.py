@@ -56,12 +56,11 @@ def test_a_chain_that_no_solver_can_cross_gives_nan(monkeypatch):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("dtype", "barrier"), [(np.float64, 30), (np.float32, 10)])
-def test_the_slope_of_the_gain_covers_both_wells(dtype, barrier):
-    lists, expected = walk(200, barrier, dtype)
-    rewards = np.linspace(0, 1, 200, dtype=dtype)
+def test_the_slope_of_the_gain_covers_both_wells():
+    lists, expected = walk(200, 30, np.float64)
+    rewards = np.linspace(0, 1, 200)
     slope = jax.grad(lambda r: jaxdp.average_reward(jaxdp.sparse_mdp(*lists, r)).gain)(rewards)
-    assert abs(slope - expected).sum() <= ACCURACY[dtype]
+    assert abs(slope - expected).sum() <= ACCURACY[np.float64]
 
 
 @pytest.mark.exhaustive

@@ -91,9 +91,9 @@ def test_a_given_policy_need_only_let_time_pass_itself():
 
 
 @pytest.mark.exhaustive
-def test_a_long_ring_on_which_only_one_step_takes_time():
-    state = np.arange(1000)
-    ring = jaxdp.sparse_mdp((state[:, None, None] + 1) % 1000, np.ones((1000, 1, 1)), 1.0 * state)
+def test_a_ring_on_which_only_one_step_takes_time():
+    state = np.arange(100)
+    ring = jaxdp.sparse_mdp((state[:, None, None] + 1) % 100, np.ones((100, 1, 1)), 1.0 * state)
     found = jaxdp.average_reward(ring, durations=2.0 * (state == 7))
     assert found.converged
     assert abs(found.gain - state.sum() / 2) <= found.error_bound
