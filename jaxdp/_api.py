@@ -1,8 +1,8 @@
 """The public names. `jaxdp` loads them when the first is used."""
 
 from jaxdp import envs, reference
-from jaxdp.analysis import log_policy, occupancy, optimal_actions, q_values, regret, worst_case
-from jaxdp.baseline import compare
+from jaxdp.analysis import log_policy, optimal_actions, q_values, worst_case
+from jaxdp.baseline import compare, regret
 from jaxdp.builders.dense import dense_mdp
 from jaxdp.builders.discounts import with_discounts
 from jaxdp.builders.exploration.explore import Exploration, explore
@@ -13,7 +13,7 @@ from jaxdp.builders.gymnasium import from_gymnasium
 from jaxdp.builders.matrices import from_pairs, from_scipy
 from jaxdp.builders.rewards import with_rewards
 from jaxdp.builders.robust import interval_mdp, robust_mdp
-from jaxdp.builders.sparse import sparse_mdp
+from jaxdp.builders.sparse import sparse_mdp, to_sparse
 from jaxdp.builders.staged import staged_mdp
 from jaxdp.builders.transitions import from_transitions
 from jaxdp.core.pytrees import model
@@ -35,7 +35,7 @@ from jaxdp.solvers.optimal import (
     solve,
     value_iteration,
 )
-from jaxdp.solvers.representation import successor_representation
+from jaxdp.solvers.visits import occupancy, successor_representation
 from jaxdp.sweeps.sweep import sweep
 from jaxdp.sweeps.table import sweep_dataset, sweep_table
 from jaxdp.textbook.model import MDP
@@ -92,6 +92,7 @@ __all__ = [
     "sweep_dataset",
     "sweep_table",
     "to_dense",
+    "to_sparse",
     "value_iteration",
     "with_discounts",
     "with_rewards",

@@ -6,16 +6,16 @@ of any size, from its list of transitions. Each answer carries a bound on its ow
 
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph, linalg
 
 from jaxdp import reference
 from jaxdp.files.labelled import kind_of, transitions_of
+from jaxdp.models import capabilities
 from jaxdp.models.dense import to_dense
 from jaxdp.models.grid import GridMDP
-from jaxdp.models.outcomes import Transitions, joined
+from jaxdp.models.transitions import Transitions, joined
 from jaxdp.textbook.model import MDP
 
 _BLOCK_ENTRIES = 2**22
@@ -131,22 +131,41 @@ def evaluate(mdp: MDP, policy: np.ndarray, gamma: float, guess: np.ndarray) -> A
     return Answer(value, policy, float(steps * residual), system.method)
 
 
+def evaluate_plan(mdp: MDP, plan: np.ndarray, gamma: float, final: np.ndarray) -> Answer:
+    """What actions `[H, S]` earn from the first decision on, given the value after the last."""
+    state, action, next_state, chance, reward, done = transitions_of(mdp)
+    count, rows = mdp.num_states, state.astype(np.int64) * mdp.num_actions + action
+    shape, can_happen = (count * mdp.num_actions, count), (chance > 0) & ~done & (gamma > 0)
+    chance = chance / np.bincount(rows, chance, shape[0])[rows]
+    paid = np.bincount(rows, chance * reward, shape[0])
+    moves = sparse.csr_array(
+        (chance[can_happen], (rows[can_happen], next_state[can_happen])), shape
+    )
+    value, size = final.astype(float), 0.0
+    for actions in plan[::-1]:
+        taken = np.arange(count) * mdp.num_actions + actions
+        size = max(size, np.abs(value[np.isfinite(value)]).max(initial=0))
+        value = paid[taken] + gamma * (moves[taken] @ value)
+    terms = np.bincount(rows).max(initial=0) + 4
+    rounding = terms * np.finfo(float).eps * (size + np.abs(reward).max(initial=0))
+    return Answer(value, plan, float(len(plan) * rounding), "sparse products")
+
+
 def _transitions_taken(mdp: MDP, policy: np.ndarray) -> Transitions:
     def taken(entries: Transitions) -> Transitions:
         keep = (entries.action == policy[entries.state]) & (entries.probability > 0)
         return Transitions(*(np.asarray(x)[keep] for x in entries))
 
     count = mdp.num_states * mdp.num_actions * mdp.row_length
-    if count <= _BLOCK_ENTRIES or not kind_of(type(mdp)) or type(mdp).listed is not MDP.listed:
+    if count <= _BLOCK_ENTRIES or not kind_of(type(mdp)) or hasattr(mdp, "listed"):
         entries = taken(transitions_of(mdp))
     else:  # The list for all actions may not fit in memory.
         parts = []
-        outcomes_of = jax.jit(jax.vmap(type(mdp).outcomes_of, (None, 0)))
         every = np.arange(mdp.num_states, dtype=np.int32)
         for states in np.array_split(every, min(len(every), count // _BLOCK_ENTRIES)):
             rows = [
                 np.asarray(x)[np.arange(len(states)), policy[states]]
-                for x in outcomes_of(mdp, states)
+                for x in capabilities.outcomes_of_states(mdp, states)
             ]
             state = np.repeat(states, rows[0].shape[1])
             parts.append(taken(Transitions(state, policy[state], *(x.ravel() for x in rows))))

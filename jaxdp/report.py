@@ -16,6 +16,7 @@ from jaxdp.core.checks import MAX_STATES, Checks, Input
 from jaxdp.core.solution import Solution, Status
 from jaxdp.files.labelled import Labelled
 from jaxdp.files.writing import printable
+from jaxdp.models import capabilities
 from jaxdp.solvers.optimal import GREEDY_START, choose_method, solve
 from jaxdp.textbook.model import MDP
 
@@ -75,7 +76,8 @@ def solver_report(
     Args:
         mdp: a model of at most 10^7 states, or what `load` returned.
         gamma: the discount.
-        solution: the result of `solver(mdp, gamma, tol=tol)`, if that has been run already.
+        solution: the result of `solver(mdp, gamma, tol=tol)`, if that has been run already, or a
+            plan from `backward_induction`.
         solver: `solve`, `value_iteration`, `policy_iteration` or `modified_policy_iteration`.
         tol: the solver's tolerance.
         value: a learner's values, to be measured as in `compare`.
@@ -94,13 +96,19 @@ def solver_report(
             f"a report takes at most {MAX_STATES:,} states, found {model.num_states:,}"
         )
     solution = solver(model, gamma, tol=tol) if solution is None else solution
-    if solution.policy.shape != (model.num_states,) or solution.gain is not None:
+    if (
+        solution.value.shape[-1] != model.num_states
+        or solution.gain is not None
+        or solution.policy.dtype.kind != "i"
+    ):
         raise ValueError(
-            "solution must be a discounted or episodic solution of mdp, with no temperature"
+            "solution must be a discounted, episodic or finite-horizon solution of mdp, with no "
+            "temperature"
         )
     gamma = float(Checks().fraction("gamma", gamma, np.float64))
     name = getattr(solver, "func", solver).__name__.replace("_", " ")
-    run = _Run(labelled or Labelled.by_number(model), gamma, solution, name, tol)
+    kind = _Run if solution.value.ndim == 1 else _Plan
+    run = kind(labelled or Labelled.by_number(model), gamma, solution, name, tol)
     learner = None
     if any(x is not None for x in (value, q, policy)):
         learner = compare(model, solution, gamma, value=value, q=q, policy=policy)
@@ -126,6 +134,8 @@ def start_value(mdp: MDP, value: Input) -> float:
 
 class _Run:
     """The facts of one run, and the paragraphs that state them."""
+
+    places = "states"
 
     def __init__(
         self, labelled: Labelled, gamma: float, solution: Solution, solver: str, tol: float | None
@@ -155,8 +165,8 @@ class _Run:
                 f"{self.sweeps_to_shrink(10):,} sweeps for each digit."
             )
         costs = (
-            f"One sweep takes about {mdp.work:,} multiply-adds, and a direct policy evaluation "
-            f"about |S|^3 / 3 = {mdp.num_states**3 / 3:,.3g}. {pace}"
+            f"One sweep takes about {capabilities.work(mdp):,} multiply-adds, and a direct policy "
+            f"evaluation about |S|^3 / 3 = {mdp.num_states**3 / 3:,.3g}. {pace}"
         )
         return [chosen, costs]
 
@@ -180,7 +190,7 @@ class _Run:
         ]
 
     def stopping(self) -> list[str]:
-        solution, status = self.solution, Status(int(self.solution.status))
+        solution = self.solution
         goal = "the default tolerance" if self.tol is None else f"tol = {self.tol:g}"
         rule = f"The run stops when a bound on max|V - V*|, rounding included, meets {goal}."
         taken = f"This run took {solution.iterations:,} iterations and {solution.sweeps:,} sweeps."
@@ -193,12 +203,13 @@ class _Run:
                 f"The contraction predicts at most {predicted:,} sweeps of value iteration "
                 f"from 0 to an error of {aim:.3g}."
             )
-        if solution.converged:
-            outcome = f"Converged: the sup-norm error is at most {self.bound:.3g}."
-        else:
-            outcome = f"Not converged: {status.name}, with error bound {self.bound:.3g}. "
-            outcome += status.message
-        return [rule, f"{theory} {taken}", outcome]
+        return [rule, f"{theory} {taken}", self._outcome()]
+
+    def _outcome(self) -> str:
+        status = Status(int(self.solution.status))
+        if status == Status.CONVERGED:
+            return f"Converged: the sup-norm error is at most {self.bound:.3g}."
+        return f"Not converged: {status.name}, with error bound {self.bound:.3g}. {status.message}"
 
     def verification(self) -> list[str]:
         if not self.has_numbers:
@@ -233,11 +244,14 @@ class _Run:
                 f"Evaluated independently, that policy may be paid forever from {endless:,} states "
                 "in which V is finite, so it does NOT confirm V."
             )
-        gap = _largest(worth[self.finite] - self.value[self.finite])
+        return self._compare(own, worth, self.value, "policy")
+
+    def _compare(self, own: Any, worth: np.ndarray, value: np.ndarray, what: str) -> str:
+        gap = _largest(worth[np.isfinite(value)] - value[np.isfinite(value)])
         agrees = gap <= 6 * self.bound + own.error_bound < math.inf
         method = own.method + " started from V" * (own.method == "BiCGSTAB")
         return (
-            f"Evaluated independently, in float64 by SciPy's {method}, that policy is worth "
+            f"Evaluated independently, in float64 by SciPy's {method}, that {what} is worth "
             f"{start_value(self.mdp, worth):.10g} at the start, to within {own.error_bound:.3g}. "
             f"It differs from V by at most {gap:.3g}, "
             + ("as the bounds allow." if agrees else "which the bounds do NOT confirm.")
@@ -278,6 +292,48 @@ class _Run:
         lines.append(
             f"The regret of its policy is {start_value(self.mdp, regret):.6g} at the start, and at "
             f"most {regret.max():.6g}, in state {worst}. It may take a worse action in "
-            f"{int(learner.mistakes.sum()):,} of {self.mdp.num_states:,} states."
+            f"{int(learner.mistakes.sum()):,} of {learner.mistakes.size:,} {self.places}."
         )
         return lines
+
+
+class _Plan(_Run):
+    """The same for a finite horizon."""
+
+    places = "states and periods"
+
+    def method(self) -> list[str]:
+        return [
+            f"Backward induction over {len(self.value) - 1:,} decisions. Each is one backup of the "
+            f"next period's value, and takes about {capabilities.work(self.mdp):,} multiply-adds."
+        ]
+
+    def start(self) -> list[str]:
+        final = self.value[-1]
+        return [
+            "It starts from the value after the last decision, whose largest finite entry in size "
+            f"is {_largest(final[np.isfinite(final)]):.3g}. It is given, not guessed."
+        ]
+
+    def stopping(self) -> list[str]:
+        return ["It stops at the first decision, so the only error is rounding.", self._outcome()]
+
+    def verification(self) -> list[str]:
+        from jaxdp import independent  # noqa: PLC0415, importing jaxdp does not load SciPy
+
+        policy = np.asarray(self.solution.policy)
+        if not self.has_numbers or not len(policy):
+            return ["There is no decision to verify."]
+        lines = [
+            f"V* at the start is {start_value(self.mdp, self.value[0]):.10g}, with error bound "
+            f"{self.bound:.3g}.",
+            f"The first decision: {self._list_actions(policy[0])}.",
+        ]
+        try:
+            own = independent.evaluate_plan(self.mdp, policy, self.gamma, self.value[-1])
+        except (ValueError, NotImplementedError) as error:
+            return [
+                *lines,
+                f"That plan could not be evaluated independently of the solvers: {error}.",
+            ]
+        return [*lines, self._compare(own, own.value, self.value[0], "plan")]

@@ -8,7 +8,8 @@ from jax import Array, lax
 
 from jaxdp.builders.arguments import check_model
 from jaxdp.core.checks import Checks, Input, check_memory
-from jaxdp.models.outcomes import Outcomes
+from jaxdp.models import capabilities
+from jaxdp.models.transitions import Outcomes
 from jaxdp.solvers.periods import Models, Periods
 from jaxdp.textbook.model import MDP
 from jaxdp.unstable.compiling import compiled
@@ -53,7 +54,7 @@ def sample_step(mdp: MDP, state: Input, action: Input, key: Array) -> Step:
 
 @compiled
 def _step(mdp: MDP, state: Array, action: Array, key: Array, valid: Array, ends: Array) -> Step:
-    row = Outcomes(*(table[action] for table in mdp.outcomes_of(state)))
+    row = Outcomes(*(table[action] for table in capabilities.outcomes_of(mdp, state)))
     drawn = _draw(key, row.probability)
     next_state = row.next_state[drawn].astype(jnp.int32)
     done = row.done[drawn] | ends[next_state]

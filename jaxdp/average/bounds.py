@@ -14,12 +14,12 @@ included, so the bounds trust neither policy iteration nor a linear solve.
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp import linear
 from jaxdp.average.classes import closed_classes
 from jaxdp.average.equation import slope_noise, slopes, undiscounted
 from jaxdp.average.evaluation import sum_until
 from jaxdp.core.control import repeat, when
 from jaxdp.core.reductions import peak, peaks, pick, roundoff, top
+from jaxdp.fast.equation import solve_system
 from jaxdp.textbook.chain import follow
 from jaxdp.textbook.model import MDP
 
@@ -94,7 +94,7 @@ def _raise_until_valid(mdp: MDP, policy: Array, gains: Array, rate: Array, activ
     slope, size = slopes(chain, gains)
     slack = (abs(slope) + slope_noise(chain, gains, size))[0]
     sides = jnp.where(classes.is_recurrent, jnp.maximum(in_class - gains, 0), slack)
-    margin = linear.solve(sum_until(chain, classes.is_recurrent, sides), active=active).x
+    margin = solve_system(sum_until(chain, classes.is_recurrent, sides), active=active).x
     guess = jnp.where(classes.is_recurrent, in_class, gains + jnp.fmax(margin, 0))
     scale = abs(gains) + jnp.finfo(gains.dtype).tiny
     blur = roundoff(gains) * scale + jnp.minimum(peak(margin), scale * peak(margin / scale))

@@ -6,13 +6,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxdp import linear
 from jaxdp.core.control import repeat
 from jaxdp.core.discount import Discount
 from jaxdp.episodes import graph
+from jaxdp.fast.choice import DIRECT_STATES
+from jaxdp.fast.equation import solve_system
 from jaxdp.linear.iterative import ROUGHLY
-from jaxdp.linear.solver import DIRECT_STATES
-from jaxdp.models.entries import has_entries
+from jaxdp.models import capabilities
+from jaxdp.models.capabilities import has_entries
+from jaxdp.textbook.chain import System
 from jaxdp.textbook.model import MDP
 from jaxdp.unstable import host
 
@@ -53,15 +55,19 @@ def closed_classes(chain: MDP, active: Array) -> Classes:
     Evaluation sums over round trips from a head. From a rare state they would be far too long.
     """
     chain = lax.stop_gradient(chain)
-    system = linear.System(chain, faint_discount(chain.dtype), jnp.ones_like(chain.start))
-    visits = linear.solve(system, enough=ROUGHLY, active=active, transpose=True).x
+    system = System(chain, faint_discount(chain.dtype), jnp.ones_like(chain.start))
+    visits = solve_system(system, enough=ROUGHLY, active=active, transpose=True).x
     if chain.num_states <= DIRECT_STATES or not has_entries(chain):
         return Classes(_by_sweeps(chain, visits, active))
     none = jnp.full(chain.num_states, -1, jnp.int32)
 
     def by_scipy(chain: MDP, visits: Array) -> Array:
         return host.call(
-            "jaxdp.linear.on_host.matrix:find_heads", none, chain.entries(), chain.ending[0], visits
+            "jaxdp.linear.on_host.matrix:find_heads",
+            none,
+            capabilities.entries(chain),
+            chain.ending[0],
+            visits,
         )
 
     return Classes(

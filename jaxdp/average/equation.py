@@ -10,16 +10,15 @@ The second is the Bellman equation at gamma 1 with the rewards `r - g`. The loop
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp import linear
 from jaxdp.average.classes import Classes, closed_classes, faint_discount
 from jaxdp.average.evaluation import Value, evaluate
 from jaxdp.core.discount import Discount
 from jaxdp.core.pytrees import model
 from jaxdp.core.reductions import first, first_best, pick, roundoff, top
-from jaxdp.fast.equation import FastBellman
+from jaxdp.fast.equation import FastBellman, solve_system
 from jaxdp.models.rewarded import rewarded
 from jaxdp.textbook.bellman import TIE_ROUNDINGS, Bellman, Improvement
-from jaxdp.textbook.chain import follow
+from jaxdp.textbook.chain import Solved, System, follow
 from jaxdp.textbook.model import MDP
 from jaxdp.textbook.rules import Maximum
 
@@ -58,8 +57,8 @@ def evaluate_chain(
 ) -> tuple[Value, Array]:
     """A chain's value under these rewards, and the sweeps that it took."""
 
-    def solve(system: linear.System, steps: Array) -> linear.Solved:
-        return linear.solve(system, steps=steps, active=active)
+    def solve(system: System, steps: Array) -> Solved:
+        return solve_system(system, steps=steps, active=active)
 
     value, sweeps = evaluate(chain, classes, rewards, solve, durations=durations)
     return Value(*(jnp.where(chain.terminal, 0, x) for x in value)), sweeps

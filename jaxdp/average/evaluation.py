@@ -13,7 +13,8 @@ from jax import Array, lax
 from jaxdp.average.classes import Classes
 from jaxdp.core.discount import Discount
 from jaxdp.core.reductions import norm, peaks
-from jaxdp.linear import Solved, System
+from jaxdp.linear.system import stop_at
+from jaxdp.textbook.chain import Solved, System
 from jaxdp.textbook.model import MDP
 
 Solver = Callable[[System, Array], Solved]
@@ -31,7 +32,7 @@ class Value(NamedTuple):
 
 def sum_until(chain: MDP, states: Array, rewards: Array) -> System:
     """The system for the total of `rewards`, up to and including a step from one of the states."""
-    return System(chain, Discount.none(chain.dtype), rewards).stopped(states)
+    return stop_at(System(chain, Discount.none(chain.dtype), rewards), states)
 
 
 class _Totals(NamedTuple):

@@ -42,7 +42,9 @@ def search(task: Task, init: Array | None) -> Found:
 
     def correct(n: Array, old: _Choices) -> _Choices:
         gamma, best = jnp.where(n == 0, faint.discount.gamma, 1), old.best
-        fixed = AverageBellman.of(mdp.at(old.bias, gamma), task.active & ~best.holds)
+        fixed = AverageBellman.of(
+            mdp.next_state_rule.linearise(mdp, old.bias, gamma), task.active & ~best.holds
+        )
         value, sweeps = fixed.evaluate(old.policy, zero, 0.0)
         new = take_greedy(task, best, Value(*value))
         is_better = new.high[0] - new.low[0] < best.high[0] - best.low[0]

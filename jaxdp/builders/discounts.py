@@ -4,7 +4,6 @@ from jaxdp.builders.arguments import check_model, choices
 from jaxdp.core.checks import Input, as_array, check_shape, namespace, on_device
 from jaxdp.core.discount import widened
 from jaxdp.models.discounted import Discounted
-from jaxdp.models.robust import refuse
 from jaxdp.textbook.model import MDP
 
 
@@ -24,8 +23,7 @@ def with_discounts(mdp: MDP, discounts: Input) -> MDP:
     [4.0, 2.0]
     """
     checks, shape = check_model(mdp), (mdp.num_states, mdp.num_actions)
-    if not mdp.is_linear:
-        refuse("with_discounts")
+    mdp.next_state_rule.require_mean("with_discounts")
     given = as_array("discounts", discounts)
     check_shape("discounts", given, {"[S]": shape[:1], "[S, A]": shape})
     terminal, available = choices(mdp)

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxdp.builders.transitions import build
 from jaxdp.core.checks import MAX_STATES, Input, check_size
-from jaxdp.models.outcomes import Transitions
+from jaxdp.models.transitions import Transitions
 from jaxdp.textbook.model import MDP
 
 _NEUTRAL_WRAPPERS = {

@@ -5,7 +5,6 @@ import numpy as np
 from jaxdp.builders.arguments import by_row, check_model, check_rewards, choices
 from jaxdp.core.checks import Input, namespace, on_device
 from jaxdp.models.rewarded import rewarded
-from jaxdp.models.robust import refuse
 from jaxdp.textbook.model import MDP
 
 
@@ -22,8 +21,7 @@ def with_rewards(mdp: MDP, rewards: Input) -> MDP:
     [-3.0, -5.0, -2.0, 0.0]
     """
     checks, shape = check_model(mdp), (mdp.num_states, mdp.num_actions)
-    if not mdp.is_linear:
-        refuse("with_rewards")
+    mdp.next_state_rule.require_mean("with_rewards")
     rewards = by_row(check_rewards(rewards, mdp.dtype, shape), shape)
     terminal, available = choices(mdp)
     xp = namespace(rewards, terminal, available)

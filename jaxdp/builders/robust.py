@@ -23,13 +23,15 @@ from jaxdp.core.checks import (
     sum_tolerance,
 )
 from jaxdp.core.reductions import norm
+from jaxdp.models.capabilities import outcomes_of_states
 from jaxdp.models.dense import DenseMDP
 from jaxdp.models.discounted import refuse_discounts
-from jaxdp.models.outcomes import Outcomes, outcomes_of_states
-from jaxdp.models.robust import BallMDP, IntervalMDP, RobustMDP, refuse
+from jaxdp.models.robust import BallMDP, IntervalMDP, RobustMDP
 from jaxdp.models.sparse import SparseMDP
+from jaxdp.models.transitions import Outcomes
 from jaxdp.textbook.model import MDP
 from jaxdp.unstable.compiling import compiled
+from jaxdp.unstable.internals import eagerly
 
 
 def robust_mdp(
@@ -53,8 +55,7 @@ def robust_mdp(
     [0.4 1.4]
     """
     checks = check_model(mdp)
-    if not mdp.is_linear:
-        refuse("robust_mdp")
+    mdp.next_state_rule.require_mean("robust_mdp")
     refuse_discounts(mdp, "robust_mdp", "Nature ranks outcomes under one discount")
     opens = not check_switch("keep_support", keep_support)
     size = mdp.num_states, mdp.num_actions
@@ -112,7 +113,7 @@ def _list_rows(mdp: MDP) -> tuple[Outcomes, Input, Input]:
     if is_traced(mdp):
         rows, *tables = listed()
     else:
-        with jax.core.eval_context():  # Now, even under the caller's jit.
+        with eagerly():
             rows, *tables = jax.device_get(listed())
     return Outcomes(*(x.T for x in rows)), tables[0], tables[1]
 

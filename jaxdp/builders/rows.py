@@ -203,8 +203,9 @@ def check_rows(
         exists = exists & rows.spread(used)
         successors = namespace(exists).where(exists, given.next_states, 0).astype(np.int32)
     if pay_terminal:
-        ending = xp.where(terminal[:, None], available, 0 if ending is None else ending)
-        ending, terminal = ending.astype(scaled.dtype), np.zeros(terminal.shape, bool)
+        surely = available.astype(scaled.dtype)
+        ending = xp.where(terminal[:, None], surely, 0 if ending is None else ending)
+        terminal = np.zeros(terminal.shape, bool)
     return Rows(
         probabilities=scaled,
         successors=successors,
@@ -240,7 +241,7 @@ def _available(
         has_action if pay_terminal else has_action | terminal,
         lambda s: (
             f"{wording.describe(s)} has no available action: {causes} rule out all of them. "
-            "Allow one. If the state is to be avoided, give that action a reward far below all others"
+            "Allow one. If the state is to be avoided, give that action a very low reward"
         ),
     )
     return available | ~has_action[:, None]

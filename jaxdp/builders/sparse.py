@@ -4,9 +4,17 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxdp.builders.arguments import by_row, check_not_empty, check_rewards, pays_terminal
+from jaxdp.builders.arguments import (
+    by_row,
+    check_model,
+    check_not_empty,
+    check_rewards,
+    pays_terminal,
+)
 from jaxdp.builders.rows import Given, Padded, Rows, Wording, check_rows, table_fields
 from jaxdp.core.checks import (
     MAX_STATES,
@@ -17,11 +25,16 @@ from jaxdp.core.checks import (
     check_shape,
     check_size,
     is_traced,
+    namespace,
     on_device,
     precision,
 )
+from jaxdp.models.capabilities import outcomes_of_states
+from jaxdp.models.discounted import refuse_discounts
 from jaxdp.models.sparse import LIST_FIELDS, SparseMDP
 from jaxdp.textbook.model import MDP
+from jaxdp.unstable.compiling import compiled
+from jaxdp.unstable.internals import eagerly
 
 _BLOCK_ENTRIES = 2**18
 """Concrete transitions checked at a time, so that the temporaries stay in the cache."""
@@ -45,8 +58,9 @@ def sparse_mdp(
 
     Args:
         next_states: integers `[S, A, K]`. Repeated successors add up. One with probability 0 is
-            ignored, so short lists may be padded with anything.
-        probabilities: `[S, A, K]`. Rows are scaled to sum to 1.
+            ignored, so short lists may be padded with anything. A deterministic model may give
+            `[S, A]`, and then `done` has that shape too.
+        probabilities: `[S, A, K]`, or 1 for a deterministic model. Rows are scaled to sum to 1.
         rewards: `[S]` (paid in the state left), `[S, A]` or `[S, A, K]`. `-inf` marks an action
             unavailable.
         done: boolean `[S, A, K]`, transitions after whose reward the episode ends.
@@ -60,18 +74,25 @@ def sparse_mdp(
     >>> jaxdp.sparse_mdp([[[1]], [[0]]], [[[1.0]], [[1.0]]], [1.0, 0.0])
     SparseMDP(2 states, 1 actions, up to 1 successors, float64)
     """
-    dtype = precision(probabilities, rewards)
+    dtype, checks = precision(probabilities, rewards), Checks()
     next_states = as_array("next_states", next_states)
-    check_shape("next_states", next_states, {"[S, A, K]": (None, None, None)})
+    check_shape("next_states", next_states, {"[S, A, K]": (None,) * 3, "[S, A]": (None,) * 2})
+    probabilities = as_array("probabilities", probabilities)
+    if next_states.ndim == 2:  # Each action has one successor.
+        check_shape("probabilities", probabilities, {"[]": (), "[S, A]": next_states.shape})
+        probabilities = namespace(probabilities).broadcast_to(probabilities, next_states.shape)[
+            ..., None
+        ]
+        if done is not None:
+            done = checks.flags("done", done, "[S, A]", next_states.shape, default=False)[..., None]
+        next_states = next_states[..., None]
     shape = num_states, num_actions, length = next_states.shape
     check_size(num_states, max_states)
     check_not_empty("next_states", shape)
     check_lists_size(shape, dtype)
-    probabilities = as_array("probabilities", probabilities)
     check_shape("probabilities", probabilities, {"[S, A, K]": shape})
     rewards = check_rewards(rewards, dtype, shape, "[S, A, K]")
 
-    checks = Checks()
     terminal = checks.flags("terminal", terminal, "[S]", shape[:1], default=False)
     mask = checks.flags("action_mask", action_mask, "[S, A]", shape[:2], default=True)
     if done is not None:
@@ -99,6 +120,38 @@ def sparse_mdp(
     else:
         fields = _assemble(check, num_states, max(1, _BLOCK_ENTRIES // (num_actions * length)))
     return on_device(SparseMDP(**fields, start=start, valid=checks.valid))
+
+
+def to_sparse(mdp: MDP) -> tuple[Input, Input, Input, Input]:
+    """A model's `next_states`, `probabilities`, `rewards` and `done`, each `[S, A, K]`.
+
+    Each transition has its own reward, and `sparse_mdp` takes the four back. A terminal state has
+    one transition, which pays 0 and is done. An unavailable action pays `-inf`. The arrays are
+    NumPy's, or JAX's under a transformation such as `jit`, where bad input makes the numbers NaN.
+
+    >>> coin = jaxdp.sparse_mdp([[[0, 0]]], [[[0.5, 0.5]]], [[[1.0, 3.0]]])
+    >>> next_states, probabilities, rewards, done = jaxdp.to_sparse(coin)
+    >>> probabilities.tolist(), rewards.tolist()
+    ([[[0.5, 0.5]]], [[[1.0, 3.0]]])
+    """
+    check_model(mdp)
+    refuse_discounts(mdp, "to_sparse", "A list of transitions has no place for them")
+    states = np.arange(mdp.num_states, dtype=np.int32)
+    check_lists_size(jax.eval_shape(outcomes_of_states, mdp, states).reward.shape, mdp.dtype)
+    if is_traced(mdp):
+        return _list_all(mdp, states)
+    with eagerly():
+        lists = jax.device_get(_list_all(mdp, states))
+    is_used = lists[1].any((0, 1))  # The last place is for the chance of ending, if there is any.
+    return tuple(x if is_used[-1] else x[..., :-1] for x in lists)  # type: ignore[return-value]
+
+
+@compiled
+def _list_all(mdp: MDP, states: Input) -> tuple[Input, Input, Input, Input]:
+    next_state, probability, reward, done = outcomes_of_states(mdp, states)
+    reward = jnp.where(mdp.available.T[..., None], reward, -jnp.inf)
+    probability, reward = (jnp.where(mdp.valid, x, jnp.nan) for x in (probability, reward))
+    return next_state, probability, reward, done
 
 
 def check_lists_size(shape: tuple[int, ...], dtype: np.dtype) -> None:

@@ -22,9 +22,9 @@ from jaxdp.core.checks import (
     on_device,
     precision,
 )
-from jaxdp.models.outcomes import Transitions, check_listing
 from jaxdp.models.ragged import RaggedMDP
 from jaxdp.models.sparse import LIST_FIELDS, SparseMDP
+from jaxdp.models.transitions import Transitions, check_listing
 from jaxdp.textbook.model import MDP
 
 _WORDING = Wording("probability values", "reward", "next_state", mask=None)

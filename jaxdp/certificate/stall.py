@@ -22,7 +22,8 @@ _FEWEST_SWEEPS_TO_WAIT, _SHARE_TO_WAIT = 8, 1 / 8
 """Any run may go without progress for these sweeps, plus this share of those it has made."""
 _HORIZONS_TO_WAIT, _LONGEST_NOISY_HORIZON = 2, 1000
 """A change of n last places stays the same until the true change has fallen by a whole place, which
-can take about a horizon of sweeps. If the change is within rounding, the wait for that is capped."""
+can take about a horizon of sweeps. If the change is within rounding, the wait for that is
+capped."""
 
 
 class Watch(NamedTuple):

@@ -17,6 +17,7 @@ from jaxdp.cli.names import Solver
 from jaxdp.cli.sources import find_source
 from jaxdp.core.checks import Checks
 from jaxdp.core.progress import progress_bar
+from jaxdp.models import capabilities
 
 CHECKPOINT_WORK = 2**33
 """Multiply-adds between checkpoints. Counting work, not time, makes a run repeatable."""
@@ -116,7 +117,7 @@ def _restore(earlier: Earlier, mdp: jaxdp.MDP) -> _Progress | None:
 
 def _first_length(request: Request, mdp: jaxdp.MDP) -> int | None:
     """Iterations in the first stretch, or None if one stretch is to be the whole run."""
-    sweeps = CHECKPOINT_WORK // mdp.work
+    sweeps = CHECKPOINT_WORK // capabilities.work(mdp)
     if sweeps > _LONGEST_STRETCH:
         return None
     return max(4, sweeps // _SWEEPS_PER_ITERATION[request.solver])

@@ -265,7 +265,7 @@ class Checks:
                 (given >= 0) & (given < num_states),
                 lambda: f"start must be a state from 0 to {num_states - 1}, found {given}",
             )
-            return (np.arange(num_states, dtype=np.int32) == given).astype(dtype)
+            return (np.arange(num_states, dtype=np.int32) == given.astype(np.int32)).astype(dtype)
         check_shape("start", given, {"[S]": (num_states,)})
         chance = given.astype(dtype)
         self.require(chance >= 0, lambda s: f"start gives state {s} probability {chance[s]}")

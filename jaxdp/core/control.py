@@ -71,7 +71,7 @@ def when(flag: Array | bool, compute: Callable[[], T], otherwise: T) -> T:
 
 
 def while_any(unfinished: Callable[[T], Array], step: Callable[[T], T], start: T) -> T:
-    """A loop that goes on while any lane is unfinished. `step` must leave the others as they are."""
+    """Loop while any lane is unfinished. `step` must leave the others as they are."""
     return lax.while_loop(lambda state: any_lane(unfinished(state)), step, start)
 
 

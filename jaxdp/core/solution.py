@@ -31,11 +31,12 @@ class Status(enum.IntEnum):
         """The meaning of this status, and its remedy."""
         return _MESSAGES[self]
 
-    def remedy(self, dtype: Any) -> str:
-        """The message, with only the remedies that could help in this precision."""
+    def remedy(self, dtype: Any, *, takes_tol: bool = True) -> str:
+        """The message, with only the remedies that could help in this precision and this call."""
+        text = self.message
         if self is Status.PRECISION_LIMIT and dtype == np.float64:
-            return _BEYOND_FLOAT64 + _WITHOUT_HOST * (not is_cpu())
-        return self.message
+            text = _BEYOND_FLOAT64 + _WITHOUT_HOST * (not is_cpu())
+        return text if takes_tol else text.replace("a larger tol", "shorter episodes")
 
 
 _BEYOND_FLOAT64 = (

@@ -93,7 +93,11 @@ def _forest_step(
     params: Input, age: Array, cuts: Array, burns: Array
 ) -> tuple[Array, Array, Array]:
     oldest, fire, wait_reward, cut_reward = params
-    reward = jnp.where(age == oldest, jnp.where(cuts, cut_reward, wait_reward), cuts * (age > 0))
+    reward = jnp.where(
+        age == oldest,
+        jnp.where(cuts, cut_reward, wait_reward),
+        jnp.where((cuts == 1) & (age > 0), 1.0, 0.0),
+    )
     return (
         jnp.where(burns, fire, 1 - fire),
         jnp.where(cuts | burns, 0, jnp.minimum(age + 1, oldest)),

@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp import linear
 from jaxdp.core.control import repeat
 from jaxdp.core.reductions import anywhere, first_best, peak, top
 from jaxdp.fast.choice import LARGE_STATES, sweeps_worth_a_search
-from jaxdp.models.entries import can_list, list_successors
+from jaxdp.linear.system import arriving
 from jaxdp.models.ordered import fixed_point, pass_in_order
+from jaxdp.models.transitions import can_list, list_successors
 from jaxdp.textbook.model import MDP
 from jaxdp.unstable import host
 
@@ -132,7 +132,7 @@ def almost_surely(
 
 def _spread(mdp: MDP, states: Array, active: Array, *, back: bool) -> Array:
     def grow(tables: Any, reached: Array, _: None) -> tuple[Array, None]:
-        is_next = top(leads_to(tables, reached)) if back else linear.arriving(mdp, reached) > 0
+        is_next = top(leads_to(tables, reached)) if back else arriving(mdp, reached) > 0
         return jnp.where(is_next, 1, reached), None
 
     # The order of a model's components serves only a search that goes back.

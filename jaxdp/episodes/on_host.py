@@ -38,7 +38,7 @@ def attract(
     goal: np.ndarray,
     reached: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The states that can reach a goal or a `reached` state, and the first action of the likeliest way."""
+    """The states with a way to a goal or a `reached` state, and how the likeliest way begins."""
     size, weights = len(reached), weights.T.astype(float)[..., None]
     chances = weights * np.dstack([chances, goal.T])
     successors = np.dstack([successors, np.full(goal.T.shape, size)])  # The goal is one more node.
@@ -61,7 +61,7 @@ def lose(
     safe: np.ndarray,
     lost: np.ndarray,
 ) -> np.ndarray:
-    """The states that are lost in the end: those, unless `safe`, whose actions all risk a lost one."""
+    """The states lost in the end. One that is not `safe` is lost if all its actions risk that."""
     state, action, successor = _edges(successors, (chances > 0) & actions.T[..., None])
     width = len(actions)
     into = _graph(successor, state * width + action, np.ones(len(state)), len(lost) * width)

@@ -3,7 +3,6 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp import linear
 from jaxdp.certificate import ties
 from jaxdp.core.control import repeat
 from jaxdp.core.reductions import (
@@ -21,6 +20,7 @@ from jaxdp.core.reductions import (
 from jaxdp.episodes import graph
 from jaxdp.episodes.analysis import Episodes
 from jaxdp.episodes.equation import EpisodicBellman, replace_where
+from jaxdp.fast.equation import solve_system
 from jaxdp.models.ordered import fixed_point
 from jaxdp.textbook.algorithms import Iterate, PolicyIteration
 from jaxdp.textbook.bellman import TIE_ROUNDINGS
@@ -71,7 +71,7 @@ def start_from(bellman: EpisodicBellman, episodes: Episodes, policy: Array) -> I
         system = bellman.system(tried)
         sides = jnp.stack([system.rewards, jnp.ones_like(system.rewards)])
         (value, steps), ok, _ = lax.map(
-            lambda b: linear.solve(system._replace(rewards=b), active=bellman.active), sides
+            lambda b: solve_system(system._replace(rewards=b), active=bellman.active), sides
         )
         # One step's reward must show beside the rounding of the value.
         return value, tried, ok.all() & (TIE_ROUNDINGS * roundoff(steps) * norm(steps) < 1)

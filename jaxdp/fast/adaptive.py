@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,7 +10,6 @@ from jax import Array, lax
 from jaxdp.core.control import repeat
 from jaxdp.core.pytrees import STATIC, model
 from jaxdp.core.reductions import norm, peaks, pick, roundoff
-from jaxdp.fast.equation import FastBellman
 from jaxdp.textbook.algorithms import (
     MOST_ITERATIONS,
     Algorithm,
@@ -21,14 +20,17 @@ from jaxdp.textbook.algorithms import (
 )
 from jaxdp.textbook.bellman import TIE_ROUNDINGS, Bellman
 
+if TYPE_CHECKING:
+    from jaxdp.fast.equation import FastBellman
+
 _SHRINK, _SWEEPS_A_POLICY = 100, 40
 """A policy that may still improve is evaluated until its change has fallen by this factor, or for
 this many sweeps."""
 _SLOW_SWEEPS = 400
 """A linear solve is expected to beat this many sweeps."""
 _DEAR_SOLVES = 32
-"""Where a linear solve is known to be dear, a policy that still changes is swept until that has cost
-as much as this many solves. Each new policy would need a solve of its own."""
+"""Where a linear solve is known to be dear, a policy that still changes is swept until that has
+cost as much as this many solves. Each new policy would need a solve of its own."""
 _SETTLED_SHARE = 1 / 8
 """If a better policy makes up less of the change than this, evaluation is all that remains."""
 
@@ -57,7 +59,7 @@ class Adaptive(Algorithm):
 
     is_synchronous = True
 
-    def start(self, bellman: FastBellman, given: Iterate) -> Iterate:  # type: ignore[override]
+    def start(self, bellman: "FastBellman", given: Iterate) -> Iterate:  # type: ignore[override]
         def read(q: Array, terminal: Array) -> tuple[Array, Array]:
             return bellman.greedy(q), bellman.rule.best(q, terminal)
 
@@ -65,7 +67,7 @@ class Adaptive(Algorithm):
         no, unknown = jnp.bool_(False), jnp.array(jnp.inf, ahead.dtype)
         return Iterate(given.value, policy, _Memory(policy, ahead, unknown, zero, zero, no))
 
-    def step(self, bellman: FastBellman, old: Iterate, pace: Pace) -> Step:  # type: ignore[override]
+    def step(self, bellman: "FastBellman", old: Iterate, pace: Pace) -> Step:  # type: ignore[override]
         known: _Memory = old.memory
         value, sweeps = _sweep_policy(bellman, known, pace)
         read = functools.partial(_improve, bellman, known.turn)
@@ -141,7 +143,7 @@ class LookAhead(PolicyIteration):
 
     backups: int = dataclasses.field(default=0, metadata=STATIC)
 
-    def step(self, bellman: FastBellman, old: Iterate, pace: Pace) -> Step:  # type: ignore[override]
+    def step(self, bellman: "FastBellman", old: Iterate, pace: Pace) -> Step:  # type: ignore[override]
         step = super().step(bellman, old, pace)
         value, policy, _ = step.iterate
         if not self.backups:

@@ -5,6 +5,7 @@ affect only the time: each method is held to the same bound.
 """
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -17,6 +18,9 @@ from jaxdp.core.discount import Discount
 from jaxdp.core.pytrees import STATIC, model
 from jaxdp.fast.adaptive import Adaptive, LookAhead
 from jaxdp.fast.in_place import ByComponents, Relaxation
+from jaxdp.linear import elimination
+from jaxdp.linear.iterative import solve_by_rounds
+from jaxdp.linear.system import LinearSolver
 from jaxdp.models import capabilities
 from jaxdp.models.episode_length import as_finite
 from jaxdp.models.ordered import Ordered, with_order
@@ -27,6 +31,10 @@ from jaxdp.textbook.rules import ActionRule, Maximum
 
 SMALL_STATES = 64
 """Up to this many states, a direct solve costs no more than a few dozen sweeps."""
+DIRECT_STATES = 128
+"""Up to this many, inverting a chain's matrix costs no more than iterating would."""
+RESCUE_STATES = 1024
+"""Up to this many, inverting it takes about a second, which is better than failing."""
 LARGE_STATES = 2**12
 """Beyond this many, a solve takes long enough to repay a search of the graph on the host, or more
 code to compile."""
@@ -96,7 +104,7 @@ def choose(
     if isinstance(mdp, Ordered):
         reason = (
             "most states lie on no cycle, so one pass over the strongly connected components, from "
-            "the last to the first, finishes them. Policy iteration takes over if the cycles are slow."
+            "the last to the first, finishes them. Policy iteration takes over slow cycles."
         )
         name = "value iteration by components"
         return Method(ByComponents(patience=256), Schedule(), fallback, name, reason)
@@ -112,8 +120,8 @@ def choose(
         and (is_cpu() or work > _LAUNCH_WORK)
     ):
         reason = (
-            "an exact evaluation of every policy would cost too much. Each gets only as many sweeps "
-            "as pay, and a linear solve takes over if gamma makes them slow."
+            "an exact evaluation of every policy would cost too much. Each gets only as many "
+            "sweeps as pay, and a linear solve takes over if gamma makes them slow."
         )
         # A model that mixes well is done in four turns of four sweeps. On an accelerator a test
         # takes as long as eight sweeps of a model this large.
@@ -121,8 +129,8 @@ def choose(
         return Method(Adaptive(patience), schedule, fallback, "adaptive policy iteration", reason)
 
     reason = (
-        "a sweep under one policy would be no faster than a backup of all actions. Policy iteration "
-        "takes over if gamma makes the backups slow."
+        "a sweep under one policy would be no faster than a backup of all actions. Policy "
+        "iteration takes over if gamma makes the backups slow."
     )
     first = min(max(side, 16), 64)
     schedule = Schedule(5, 5, 256) if mdp.row_length >= _LONG_ROWS else Schedule(first, 16, 256)
@@ -132,6 +140,17 @@ def choose(
         else "value iteration"
     )
     return Method(Relaxation(patience), fixed or schedule, fallback, name, reason)
+
+
+def choose_linear_solver(chain: MDP) -> LinearSolver:
+    """Elimination for a small chain. A large one is iterated, and eliminated if that is slow."""
+    if chain.num_states <= DIRECT_STATES:
+        return elimination.invert_small
+    rescue: Any = elimination.invert_if_worth_it if chain.num_states <= RESCUE_STATES else None
+    if capabilities.has_entries(chain):
+        otherwise = rescue or elimination.decline
+        rescue = functools.partial(elimination.factorise_on_host, otherwise=otherwise)
+    return functools.partial(solve_by_rounds, eliminate=rescue)
 
 
 def sweeps_worth_a_solve(mdp: MDP) -> int:

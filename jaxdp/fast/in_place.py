@@ -1,17 +1,20 @@
 """Value iteration in place: each backup reads the newest values, and so carries news further."""
 
 import dataclasses
+from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdp.core.pytrees import STATIC, model
 from jaxdp.core.reductions import norm, peak
-from jaxdp.fast.equation import FastBellman
 from jaxdp.models import capabilities
 from jaxdp.models.ordered import pass_in_order
 from jaxdp.textbook.algorithms import MOST_ITERATIONS, Algorithm, Iterate, Pace, Step
 from jaxdp.textbook.bellman import Bellman
+
+if TYPE_CHECKING:
+    from jaxdp.fast.equation import FastBellman
 
 
 @model
@@ -53,7 +56,7 @@ class Relaxation(Algorithm):
         worst = -peak(-bellman.mdp.reward_range()[1]) / bellman.discount.complement
         return jnp.where(bellman.mdp.terminal | ~bellman.mdp.has_end, 0, worst)
 
-    def step(self, bellman: FastBellman, old: Iterate, pace: Pace) -> Step:  # type: ignore[override]
+    def step(self, bellman: "FastBellman", old: Iterate, pace: Pace) -> Step:  # type: ignore[override]
         value = bellman.relax(old.value, pace.sweeps)
         is_slow = self.patience is not None and pace.done + pace.sweeps > self.patience
         return Step(Iterate(value), bellman.backup(value) - value, pace.sweeps, is_last=is_slow)

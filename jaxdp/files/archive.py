@@ -27,6 +27,7 @@ from jaxdp.core.checks import check_memory, check_size, on_device
 from jaxdp.core.pytrees import STATIC
 from jaxdp.files.labelled import Labelled, kind_of, transitions_of
 from jaxdp.files.writing import write_arrays
+from jaxdp.models import capabilities
 from jaxdp.textbook.model import MDP
 
 FORMAT_VERSION = 1
@@ -34,7 +35,7 @@ FORMAT_VERSION = 1
 
 def write_archive(path: Path, labelled: Labelled) -> None:
     """Write a model."""
-    mdp: Any = labelled.mdp.stored()
+    mdp: Any = capabilities.stored(labelled.mdp)
     if kind_of(type(mdp)) is None:
         sizes = mdp.num_states, mdp.num_actions
         entries, terminal = transitions_of(mdp), np.asarray(mdp.terminal)
@@ -116,7 +117,7 @@ def _class_of(kind: str) -> Any:
 def _fits(mdp: MDP) -> bool:
     """Whether the arrays that only sampling reads have the shapes of the others."""
     try:
-        row = jax.eval_shape(lambda mdp: mdp.outcomes_of(jnp.int32(0)), mdp)
+        row = jax.eval_shape(lambda mdp: capabilities.outcomes_of(mdp, jnp.int32(0)), mdp)
     except (AttributeError, ValueError):
         return False
     return len({x.shape for x in row}) == 1

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxdp.models.outcomes import Transitions
+from jaxdp.models import capabilities
+from jaxdp.models.transitions import Transitions
 from jaxdp.textbook.model import MDP
 
 
@@ -33,8 +34,8 @@ def kind_of(cls: type) -> str | None:
 
 def transitions_of(mdp: MDP) -> Transitions:
     """Every transition. A kind of model from outside is refused if they do not describe it."""
-    mdp = mdp.stored()
-    entries = mdp.listed()
+    mdp = capabilities.stored(mdp)
+    entries = capabilities.listed(mdp)
     if kind_of(type(mdp)) is None and not _adds_up(entries, mdp):
         raise ValueError(
             f"a {type(mdp).__name__} cannot be saved: the transitions that its successors_of and "

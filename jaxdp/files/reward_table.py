@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxdp.files.cells import Cells
 from jaxdp.files.labels import Names
-from jaxdp.models.outcomes import Transitions
+from jaxdp.models.transitions import Transitions
 
 
 class RewardTable(NamedTuple):

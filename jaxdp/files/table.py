@@ -16,7 +16,7 @@ from jaxdp.files.labelled import Labelled, transitions_of
 from jaxdp.files.labels import Names, read_labels
 from jaxdp.files.reward_table import RewardTable, add_rewards
 from jaxdp.files.writing import atomic_write, write_csv
-from jaxdp.models.outcomes import Transitions
+from jaxdp.models.transitions import Transitions
 
 _COLUMNS = {
     "state": ("state", "statefrom", "fromstate", "idstatefrom", "idstate"),

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdp.core.reductions import roundoff
+from jaxdp.models import capabilities
 from jaxdp.models.dense import DenseMDP
 from jaxdp.textbook.chain import follow
 from jaxdp.textbook.model import MDP
@@ -21,7 +22,7 @@ _ROUNDINGS = 64
 
 def pays(mdp: MDP, policy: Array, sides: int) -> bool:
     """Whether factoring beats an iterative solve for each of this many right-hand sides."""
-    work = mdp.work // (mdp.num_actions if policy.ndim == 1 else 1)
+    work = capabilities.work(mdp) // (mdp.num_actions if policy.ndim == 1 else 1)
     return mdp.num_states**3 < _DENSE_SPEED * _SWEEPS_A_SOLVE * work * sides
 
 

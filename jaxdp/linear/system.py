@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.models.entries import Entries
+from jaxdp.models import capabilities
 from jaxdp.models.scaled import Stopped
 from jaxdp.models.sparse import gather
+from jaxdp.models.transitions import Entries
 from jaxdp.textbook.chain import Solved, System
 from jaxdp.textbook.model import MDP
 
@@ -68,22 +69,15 @@ def operator(system: System, transpose: bool) -> Operator:
     """`system.apply`, or its transpose."""
     if not transpose:
         return system.apply
-    if not system.chain.is_listed or (entries := system.chain.entries()) is None:
+    if (
+        not capabilities.is_listed(system.chain)
+        or (entries := capabilities.entries(system.chain)) is None
+    ):
         return transposed(system.apply, system.rewards)
     state, successor, chance = entries
     flow = jnp.where(state == successor, 0, -system.discount.gamma * chance)
     leaving, own = entries._replace(probability=flow), diagonal(system)
     return lambda x: _scattered(leaving, x, own * x)
-
-
-# SHIM
-System.stopped, System.diagonal, System.crossing, System.operator = (
-    stop_at,
-    diagonal,
-    crossing,
-    operator,
-)
-System.moves = System.matrix
 
 
 def transposed(operator: Operator, like: Array) -> Operator:
@@ -93,7 +87,7 @@ def transposed(operator: Operator, like: Array) -> Operator:
 
 def arriving(chain: MDP, mass: Array) -> Array:
     """`mass @ P`: where one step of the chain takes a distribution."""
-    if not chain.is_listed or (entries := chain.entries()) is None:
+    if not capabilities.is_listed(chain) or (entries := capabilities.entries(chain)) is None:
         return transposed(lambda x: chain.expect(x)[0], mass)(mass)
     return _scattered(entries, mass, jnp.zeros_like(mass))
 

@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp.core.pytrees import STATIC, default, model  # noqa: F401
+from jaxdp.core.pytrees import model
 from jaxdp.core.reductions import pick
-from jaxdp.models import capabilities  # noqa: F401
 from jaxdp.textbook.model import MDP, View
 
 

@@ -8,19 +8,32 @@ import functools
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxdp.core.checks import is_traced
 from jaxdp.core.reductions import top, total
 from jaxdp.core.sweeping import sweeps
-from jaxdp.models.entries import Entries, state_by_state
-from jaxdp.models.outcomes import Outcomes, Transitions, list_outcomes, outcomes
+from jaxdp.models.transitions import (
+    Entries,
+    Outcomes,
+    Transitions,
+    check_listing,
+    joined,
+    outcomes,
+    state_by_state,
+)
 from jaxdp.textbook.chain import Chain
 from jaxdp.textbook.model import MDP, View
+from jaxdp.unstable.compiling import compiled
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_BLOCK_ENTRIES = 2**22
+"""Transitions listed at a time."""
 
 
 def _capability(default: Callable[Concatenate[MDP, P], T]) -> Callable[Concatenate[MDP, P], T]:
@@ -31,9 +44,6 @@ def _capability(default: Callable[Concatenate[MDP, P], T]) -> Callable[Concatena
         own = getattr(mdp, default.__name__)
         return own(*arguments, **keywords) if callable(own) else own
 
-    # SHIM
-    is_property = default.__name__ in ("work", "is_listed", "relaxes_in_place")
-    setattr(MDP, default.__name__, property(default) if is_property else default)
     return ask
 
 
@@ -94,7 +104,7 @@ def read_q(mdp: MDP, read: Callable[..., Any], value: Array | None, gamma: Array
 
 
 @_capability
-def backups(mdp: MDP, value: Array, gamma: Array, count: Array | int) -> Array:
+def backups(mdp: MDP, value: Array, gamma: Any, count: Array | int) -> Array:
     """`count` backups in a row, with the maximum over actions."""
     return plain_backups(mdp, value, gamma, count)
 
@@ -126,6 +136,11 @@ def entries(chain: MDP) -> Entries | None:
     return state_by_state(chain)
 
 
+def has_entries(chain: MDP) -> bool:
+    """Whether a chain can list its entries, which is known without computing them."""
+    return jax.eval_shape(entries, chain) is not None
+
+
 # Sampling, saving and sharding.
 
 
@@ -136,15 +151,33 @@ def outcomes_of(mdp: MDP, state: Array) -> Outcomes:
 
 
 @_capability
-def for_solvers(mdp: MDP) -> MDP:
+def for_solvers(mdp: MDP) -> Any:
     """Without what only `outcomes_of` reads, so that models of one shape share a program."""
     return mdp
 
 
 @_capability
 def listed(mdp: MDP) -> Transitions:
-    """Every transition of a concrete model."""
-    return list_outcomes(mdp)
+    """Every outcome of a concrete model that can happen, as NumPy arrays."""
+    width = jax.eval_shape(lambda mdp: outcomes_of(mdp, jnp.int32(0)), mdp).reward.size
+    size = min(mdp.num_states, max(1, _BLOCK_ENTRIES // width))
+    parts, count = [], 0
+    for begin in range(0, mdp.num_states, size):
+        states = np.arange(begin, begin + size, dtype=np.int32)
+        block = jax.device_get(outcomes_of_states(mdp, np.minimum(states, mdp.num_states - 1)))
+        is_real = (block.probability > 0) & (block.reward > -np.inf)
+        s, a, k = np.nonzero(is_real[: mdp.num_states - begin])
+        parts.append((states[s], a.astype(np.int32), *(x[s, a, k] for x in block)))
+        # Judged by the states so far, so that the refusal comes with the first block.
+        count += len(s)
+        check_listing(count * mdp.num_states // min(begin + size, mdp.num_states), mdp.dtype)
+    return joined(*parts)
+
+
+@compiled
+def outcomes_of_states(mdp: MDP, states: Any) -> Outcomes:
+    """The outcomes of several states, `[n, A, K]`."""
+    return jax.vmap(functools.partial(outcomes_of, mdp))(states)
 
 
 @_capability
@@ -157,13 +190,3 @@ def stored(mdp: MDP) -> MDP:
 def split(mdp: MDP, mesh: Any) -> MDP | None:
     """The same model with its states split over devices, if this kind can be."""
     return None
-
-
-# SHIM
-MDP.is_linear = property(lambda m: type(m.next_state_rule).__name__ == "Mean")
-MDP.at = lambda m, value, gamma: m
-MDP.gross_rewards = property(
-    lambda m: (
-        abs(m.rewards) + (0 if m.row_errors is None else m.row_errors / (2 * m.relative_error))
-    )
-)

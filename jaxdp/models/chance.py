@@ -13,8 +13,8 @@ from jax import Array
 
 from jaxdp.core.pytrees import model
 from jaxdp.core.reductions import first_best, full_precision, pick, top, total
-from jaxdp.models.outcomes import Outcomes
 from jaxdp.models.sparse import SparseMDP, gather
+from jaxdp.models.transitions import Outcomes
 
 Through = Callable[[Array], Array]
 

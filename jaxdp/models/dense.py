@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdp.core.checks import Input, check_memory, is_traced
-from jaxdp.core.control import select
 from jaxdp.core.pytrees import model
 from jaxdp.core.reductions import full_precision, roundoff
+from jaxdp.models import capabilities
 from jaxdp.models.base import Table
-from jaxdp.models.outcomes import Outcomes, outcomes
+from jaxdp.models.transitions import Outcomes, outcomes
 from jaxdp.textbook.model import MDP
 from jaxdp.unstable.compiling import compiled
 
@@ -97,7 +97,7 @@ def to_dense(mdp: MDP) -> tuple[Input, Input]:
         f"to_dense of {mdp.num_states:,} states and {mdp.num_actions:,} actions",
         2 * mdp.num_states**2 * mdp.num_actions * mdp.dtype.itemsize,  # Transposing makes a copy.
     )
-    arrays = _dense_arrays(mdp.for_solvers())
+    arrays = _dense_arrays(capabilities.for_solvers(mdp))
     return arrays if is_traced(arrays) else (np.asarray(arrays[0]), np.asarray(arrays[1]))
 
 
@@ -105,4 +105,4 @@ def to_dense(mdp: MDP) -> tuple[Input, Input]:
 def _dense_arrays(mdp: MDP) -> tuple[Array, Array]:
     states = jnp.arange(mdp.num_states)
     columns = lax.map(lambda state: mdp.expect((states == state).astype(mdp.dtype)), states)
-    return select(mdp.valid, (columns.T, mdp.rewards.T), (jnp.nan, jnp.nan))
+    return jnp.where(mdp.valid, columns.T, jnp.nan), jnp.where(mdp.valid, mdp.rewards.T, jnp.nan)

@@ -7,8 +7,9 @@ from jax import Array
 
 from jaxdp.core.pytrees import model
 from jaxdp.core.reductions import pick, roundoff
-from jaxdp.models.outcomes import Outcomes
+from jaxdp.models import capabilities
 from jaxdp.models.scaled import SCALING_ROUNDINGS, Scaled
+from jaxdp.models.transitions import Outcomes
 from jaxdp.textbook.model import MDP
 
 
@@ -57,11 +58,7 @@ class Discounted(Scaled):
         return self.factors * self.mdp.expect(value)
 
     def drift_at(self, state: Array, value: Array) -> Array:
-        return self.factors[:, state] * self.mdp.drift_at(state, value)
-
-    def successors_of(self, state: Array) -> tuple[Array, Array]:
-        successors, chances = self.mdp.successors_of(state)
-        return successors, self.factors[:, state, None] * chances
+        return self.factors[:, state] * capabilities.drift_at(self.mdp, state, value)
 
     def restrict(self, action: Array) -> MDP | None:
         if (chain := self.mdp.restrict(action)) is None:
@@ -70,17 +67,17 @@ class Discounted(Scaled):
         return Discounted(chain, factors, complements, self.is_valid)
 
     def outcomes_of(self, state: Array) -> Outcomes:
-        return self.mdp.outcomes_of(state)
+        return capabilities.outcomes_of(self.mdp, state)
 
     def for_solvers(self) -> MDP:
-        return dataclasses.replace(self, mdp=self.mdp.for_solvers())
+        return dataclasses.replace(self, mdp=capabilities.for_solvers(self.mdp))
 
     def stored(self) -> MDP:
         refuse_discounts(self, "A file or a list of transitions", "It has no place for them")
         return self
 
     def split(self, mesh: Any) -> MDP | None:
-        split = self.mdp.split(mesh)
+        split = capabilities.split(self.mdp, mesh)
         return split and dataclasses.replace(self, mdp=split)
 
 

@@ -14,11 +14,12 @@ from jax.sharding import PartitionSpec as P
 
 from jaxdp.core.checks import check_memory, keep_possible
 from jaxdp.core.pytrees import STATIC, model
+from jaxdp.models import capabilities
 from jaxdp.models.base import Table
-from jaxdp.models.outcomes import Outcomes, outcomes
 from jaxdp.models.sharded import AXIS, in_parts, placed
 from jaxdp.models.sparse import SparseMDP, gather
 from jaxdp.models.step import NumberedStep
+from jaxdp.models.transitions import Outcomes, outcomes
 from jaxdp.textbook.model import MDP
 from jaxdp.unstable.compiling import compiled
 
@@ -92,8 +93,8 @@ class FunctionMDP(Table):
 
     def stored(self) -> MDP:
         # Each transition has a successor, a probability and a reward, and saving copies them.
-        size = 2 * self.work * (np.dtype(np.int32).itemsize + 2 * self.dtype.itemsize)
-        check_memory(f"a table of {self.work:,} transitions", size)
+        size = 2 * capabilities.work(self) * (np.dtype(np.int32).itemsize + 2 * self.dtype.itemsize)
+        check_memory(f"a table of {capabilities.work(self):,} transitions", size)
         successors, chances, payoffs, ended, differ = _tabulated(self)
         if not np.asarray(differ).any():
             payoffs = ended = None

@@ -14,7 +14,7 @@ from jaxdp.core.pytrees import STATIC, model
 from jaxdp.core.reductions import anywhere, peaks, roundoff, stacked
 from jaxdp.core.sweeping import wide_sweeps
 from jaxdp.models import checkerboard, stencil
-from jaxdp.models.outcomes import Outcomes
+from jaxdp.models.transitions import Outcomes
 from jaxdp.textbook.model import MDP
 
 MOVES = ((-1, 0), (1, 0), (0, -1), (0, 1))

@@ -13,6 +13,7 @@ from jaxdp.core.checks import is_traced
 from jaxdp.core.control import any_lane, repeat
 from jaxdp.core.pytrees import STATIC, model
 from jaxdp.core.reductions import anywhere
+from jaxdp.models import capabilities
 from jaxdp.models.base import SameTransitions
 from jaxdp.models.order import Order, find_order
 from jaxdp.models.sparse import SparseMDP, gather
@@ -28,7 +29,7 @@ def with_order(mdp: MDP) -> "Ordered | None":
         return None
     if (found := find_order(mdp)) is None:
         return None
-    lists: Any = mdp.for_solvers()
+    lists: Any = capabilities.for_solvers(mdp)
     return Ordered(lists, *found, is_exact=not is_traced(mdp.probabilities))
 
 

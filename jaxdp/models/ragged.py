@@ -13,10 +13,10 @@ from jax.sharding import Mesh
 from jaxdp.core.checks import is_traced, on_device
 from jaxdp.core.pytrees import STATIC, model
 from jaxdp.core.reductions import one_hot
-from jaxdp.models.entries import Entries
-from jaxdp.models.outcomes import Transitions, joined
+from jaxdp.models import capabilities
 from jaxdp.models.sharded import placed
 from jaxdp.models.sparse import LIST_FIELDS, ShardedSparseMDP, SparseMDP, gather
+from jaxdp.models.transitions import Entries, Transitions, joined
 from jaxdp.textbook.model import MDP
 
 
@@ -139,7 +139,9 @@ class RaggedMDP(SparseMDP):
         next_state = np.where(done, state, host.piece_successors[at])
         paid = host.rewards[action, state] if host.payoffs is None else host.piece_payoffs[at]
         lists = SparseMDP(**{f.name: getattr(self, f.name) for f in dataclasses.fields(SparseMDP)})
-        return joined(lists.listed(), (state, action, next_state, chances[at], paid, done))
+        return joined(
+            capabilities.listed(lists), (state, action, next_state, chances[at], paid, done)
+        )
 
     def split(self, mesh: Mesh) -> MDP | None:
         return placed(self, ShardedRaggedMDP, mesh, LIST_FIELDS)

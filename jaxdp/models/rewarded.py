@@ -4,16 +4,19 @@ import dataclasses
 from typing import Any
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
 from jaxdp.core.pytrees import model
 from jaxdp.core.reductions import pick
+from jaxdp.models import capabilities
 from jaxdp.models.base import SameTransitions
 from jaxdp.models.dense import DenseMDP
 from jaxdp.models.discounted import Discounted
-from jaxdp.models.entries import Entries
 from jaxdp.models.sparse import SparseMDP
+from jaxdp.models.transitions import Entries
 from jaxdp.textbook.model import MDP
+from jaxdp.textbook.rules import ActionRule
 
 
 def rewarded(mdp: MDP, rewards: Array, error: Array, valid: Array) -> MDP:
@@ -30,8 +33,18 @@ def rewarded(mdp: MDP, rewards: Array, error: Array, valid: Array) -> MDP:
     }
     fields["row_errors"] = error if error.ndim else None
     if isinstance(mdp, SparseMDP | DenseMDP):  # These keep their own kernels and their files.
-        return dataclasses.replace(mdp.for_solvers(), **fields)
-    return Rewarded(mdp.for_solvers(), **fields)
+        return dataclasses.replace(capabilities.for_solvers(mdp), **fields)
+    return Rewarded(capabilities.for_solvers(mdp), **fields)
+
+
+def with_bonus(mdp: MDP, rule: ActionRule, policy: Array) -> MDP:
+    """The model whose rewards include what a rule pays for this policy, such as its entropy."""
+    if rule.policy_ndim == 1 or policy.ndim == 1:
+        return mdp
+    bonus = jnp.asarray(rule.bonus(policy, mdp.terminal))[None]
+    # The sum rounds by a share of the bonus even where the two cancel.
+    error = mdp.reward_errors + jnp.where(bonus > 0, rule.rounding(mdp.num_actions), 0)
+    return rewarded(mdp, mdp.rewards + bonus, lax.stop_gradient(error), mdp.valid)
 
 
 @model
@@ -48,10 +61,10 @@ class Rewarded(SameTransitions):
         return self.mdp.has_end
 
     def drift_at(self, state: Array, value: Array) -> Array:
-        return self.mdp.drift_at(state, value)
+        return capabilities.drift_at(self.mdp, state, value)
 
     def entries(self) -> Entries | None:
-        return self.mdp.entries()
+        return capabilities.entries(self.mdp)
 
     def restrict(self, action: Array) -> MDP | None:
         if (chain := self.mdp.restrict(action)) is None:

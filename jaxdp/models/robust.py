@@ -22,6 +22,7 @@ from jaxdp.core.cancellation import mean_reward
 from jaxdp.core.control import repeat
 from jaxdp.core.pytrees import STATIC, model
 from jaxdp.core.reductions import UNROLL, first, pick, roundoff, top, total
+from jaxdp.models import capabilities
 from jaxdp.models.base import Table
 from jaxdp.models.sparse import SparseMDP, gather
 from jaxdp.textbook.bellman import Bellman
@@ -47,6 +48,7 @@ def refuse(what: str = "This function") -> NoReturn:
     )
 
 
+@dataclasses.dataclass(frozen=True)
 class Nature(NextStateRule):
     """The rule of a model whose probabilities are chosen after the values are seen.
 
@@ -66,7 +68,9 @@ class Nature(NextStateRule):
     def look_ahead(self, chain: MDP, value: Array, gamma: Array) -> Array:
         return chain.q(value, gamma)[0] - chain.rewards[0]
 
-    def evaluate(self, bellman: Bellman, system: System, guess: Array, enough: Array) -> Solved:
+    def evaluate(
+        self, bellman: Bellman, system: System, guess: Array, enough: Array | float
+    ) -> Solved:
         """Policy iteration for nature. If both sides changed at once, they could cycle."""
         chain = dataclasses.replace(bellman, mdp=system.chain, rule=Maximum())
         bonus, only = system.rewards - system.chain.rewards[0], jnp.zeros(len(guess), jnp.int32)
@@ -240,7 +244,7 @@ class RobustMDP(Table):
 
     def q(self, value: Array, gamma: Array) -> Array:
         successors, padded = self._lookup(value)
-        size = max(BLOCK_ENTRIES * self.num_states // self.work, _FEWEST_STATES)
+        size = max(BLOCK_ENTRIES * self.num_states // capabilities.work(self), _FEWEST_STATES)
         if successors.shape[-1] <= size:
             return self._q(gather(padded, successors), gamma)
         whole = dataclasses.replace(self, successors=successors)

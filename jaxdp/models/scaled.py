@@ -8,7 +8,8 @@ from jax import Array
 
 from jaxdp.core.pytrees import model
 from jaxdp.core.reductions import peak, pick, roundoff
-from jaxdp.models.entries import Entries
+from jaxdp.models import capabilities
+from jaxdp.models.transitions import Entries
 from jaxdp.textbook.chain import follow
 from jaxdp.textbook.model import MDP, View
 
@@ -46,7 +47,7 @@ class Scaled(View):
         return jnp.where(self.chances[0] > 0, self.mdp.largest(value), -jnp.inf)
 
     def entries(self) -> Entries | None:
-        entries = self.mdp.entries()
+        entries = capabilities.entries(self.mdp)
         return entries and entries.scaled(self.chances[0][0])
 
 

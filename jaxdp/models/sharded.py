@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxdp.core.checks import is_traced
 from jaxdp.core.pytrees import STATIC
+from jaxdp.models import capabilities
 from jaxdp.textbook.model import MDP
 
 AXIS = "states"
@@ -35,7 +36,11 @@ def shard(mdp: MDP, devices: Mesh | Sequence[Any] | None = None) -> MDP:
     if devices is None:
         devices = jax.devices()
     mesh = Mesh(np.ravel(devices.devices if isinstance(devices, Mesh) else devices), (AXIS,))
-    if not isinstance(mdp, MDP) or is_traced(mdp) or (split := mdp.split(mesh)) is None:
+    if (
+        not isinstance(mdp, MDP)
+        or is_traced(mdp)
+        or (split := capabilities.split(mdp, mesh)) is None
+    ):
         raise ValueError(
             f"mdp must be a concrete sparse or function model, not yet split; found {mdp!r}"
         )

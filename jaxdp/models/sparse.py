@@ -16,11 +16,11 @@ from jaxdp.core.checks import is_traced, on_device
 from jaxdp.core.pytrees import STATIC, model
 from jaxdp.core.reductions import UNROLL, pick, top, total
 from jaxdp.core.sweeping import wide_sweeps
+from jaxdp.models import capabilities
 from jaxdp.models.base import Table
 from jaxdp.models.capabilities import plain_backups
-from jaxdp.models.entries import Entries
-from jaxdp.models.outcomes import Outcomes, outcomes
 from jaxdp.models.sharded import AXIS, LISTS, in_parts, placed
+from jaxdp.models.transitions import Entries, Outcomes, outcomes
 from jaxdp.textbook.model import MDP
 
 SMALL_TABLE = 2**14
@@ -117,7 +117,10 @@ class SparseMDP(Table):
 
     @property
     def _has_one_kernel(self) -> bool:
-        is_small = self.row_length * self.num_actions <= _MOST_UNROLLED and self.work <= _CACHED
+        is_small = (
+            self.row_length * self.num_actions <= _MOST_UNROLLED
+            and capabilities.work(self) <= _CACHED
+        )
         return is_small and type(self) is SparseMDP  # A subclass has more than these lists.
 
     def backups(self, value: Array, gamma: Array, count: Array | int) -> Array:
@@ -178,7 +181,7 @@ class SparseMDP(Table):
 
     def outcomes_of(self, state: Array) -> Outcomes:
         if self.source is not None:
-            return self.source.outcomes_of(state)
+            return capabilities.outcomes_of(self.source, state)
         extras = self._row("payoffs", state), self._row("done_probabilities", state)
         return outcomes(self, state, *self.successors_of(state), *extras)
 
@@ -186,7 +189,7 @@ class SparseMDP(Table):
         return dataclasses.replace(self, payoffs=None, done_probabilities=None, source=None)
 
     def stored(self) -> MDP:
-        return self if self.source is None else self.source.stored()
+        return self if self.source is None else capabilities.stored(self.source)
 
     def split(self, mesh: Mesh) -> MDP | None:
         return placed(self, ShardedSparseMDP, mesh, LIST_FIELDS)

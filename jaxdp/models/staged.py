@@ -16,14 +16,16 @@ from jax.sharding import PartitionSpec as P
 
 from jaxdp.core.cancellation import mean_reward
 from jaxdp.core.checks import check_memory, is_traced
+from jaxdp.core.device import is_cpu
 from jaxdp.core.pytrees import STATIC, model
 from jaxdp.core.reductions import anywhere, roundoff, top
+from jaxdp.models import capabilities
 from jaxdp.models.chance import Centred, Chance, Exogenous, Through
 from jaxdp.models.decision import ComputedMoves, Moves
-from jaxdp.models.outcomes import Outcomes
 from jaxdp.models.sharded import AXIS, placed
 from jaxdp.models.sparse import gather
 from jaxdp.models.step import join_blocks
+from jaxdp.models.transitions import Outcomes
 from jaxdp.textbook.model import MDP
 from jaxdp.unstable.compiling import compiled
 
@@ -174,13 +176,13 @@ class StagedMDP(MDP):
 
     def for_solvers(self) -> "StagedMDP":
         return dataclasses.replace(
-            self, chance=self.chance and Chance(self.chance.rows.for_solvers())
+            self, chance=self.chance and Chance(capabilities.for_solvers(self.chance.rows))
         )
 
     def stored(self) -> MDP:
         pairs = self.num_states * self.num_actions
         check_memory(f"a table of {pairs:,} decisions", pairs * (4 + self.dtype.itemsize))
-        chance = self.chance and Chance(self.chance.rows.stored())
+        chance = self.chance and Chance(capabilities.stored(self.chance.rows))
         return dataclasses.replace(self, decision=_moves(self.decision), chance=chance)
 
     def split(self, mesh: Mesh) -> MDP | None:
@@ -261,7 +263,7 @@ def read_moves(
     count: int,
 ) -> Any:
     """`read(moves, *own)` for `count` states, a block at a time. States are on the last axis."""
-    pairs = BLOCK_PAIRS if jax.default_backend() == "cpu" else ACCELERATOR_PAIRS
+    pairs = BLOCK_PAIRS if is_cpu() else ACCELERATOR_PAIRS
 
     def part(begin: Array | int, size: int) -> Any:
         parts = (lax.dynamic_slice_in_dim(x, first + begin, size, -1) for x in own)

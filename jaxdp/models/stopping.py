@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxdp.core.control import any_lane
 from jaxdp.core.pytrees import model
 from jaxdp.core.reductions import anywhere, pick, top
+from jaxdp.models import capabilities
 from jaxdp.models.scaled import Stopped
 from jaxdp.textbook.chain import follow
 from jaxdp.textbook.model import MDP, View
@@ -50,7 +51,7 @@ class Stoppable(View):
         return _with_stop(self.mdp.drift(value, through), 0)
 
     def drift_at(self, state: Array, value: Array) -> Array:
-        return _with_stop(self.mdp.drift_at(state, value), 0)
+        return _with_stop(capabilities.drift_at(self.mdp, state, value), 0)
 
     def successors_of(self, state: Array) -> tuple[Array, Array]:
         successors, chances = self.mdp.successors_of(state)
@@ -75,17 +76,21 @@ class Stoppable(View):
     def backups(self, value: Array, gamma: Array, count: Array | int) -> Array:
         inputs = value, gamma, count
         return _either(
-            self.differs, lambda: self._backups(*inputs), lambda: self.mdp.backups(*inputs)
+            self.differs,
+            lambda: self._backups(*inputs),
+            lambda: capabilities.backups(self.mdp, *inputs),
         )
 
     @property
     def relaxes_in_place(self) -> bool:  # type: ignore[override]
-        return self.mdp.relaxes_in_place
+        return capabilities.relaxes_in_place(self.mdp)
 
     def relax(self, value: Array, gamma: Array, count: Array | int) -> Array:
         inputs = value, gamma, count
         return _either(
-            self.differs, lambda: self._backups(*inputs), lambda: self.mdp.relax(*inputs)
+            self.differs,
+            lambda: self._backups(*inputs),
+            lambda: capabilities.relax(self.mdp, *inputs),
         )
 
     def restrict(self, action: Array) -> MDP:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxdp.core.checks import is_traced
+from jaxdp.models import capabilities
 from jaxdp.models.sparse import SparseMDP
 
 T = TypeVar("T")
@@ -22,7 +23,7 @@ _MOST_NARROW_LEVELS = 4096
 def transitions(mdp: SparseMDP) -> list[Any]:
     """The arrays that say where each action leads."""
     others: Any = dict.fromkeys(("start", "rewards", "reward_error", "row_errors", "valid"))
-    return jax.tree.leaves(dataclasses.replace(mdp.for_solvers(), **others))
+    return jax.tree.leaves(dataclasses.replace(capabilities.for_solvers(mdp), **others))
 
 
 def remembered(learn: Callable[[SparseMDP], T]) -> Callable[[SparseMDP], T]:

@@ -22,7 +22,7 @@ from jaxdp.core.reductions import first, pick
 from jaxdp.core.solution import Solution
 from jaxdp.textbook.algorithms import MOST_ITERATIONS
 from jaxdp.textbook.model import MDP
-from jaxdp.textbook.rules import ActionRule, LogSumExp, Maximum
+from jaxdp.textbook.rules import ActionRule, LogSumExp, Maximum, Mean, NextStateRule
 
 
 class Sized(Protocol):
@@ -35,20 +35,25 @@ class Sized(Protocol):
     def dtype(self) -> np.dtype: ...
 
     @property
-    def is_linear(self) -> bool: ...
+    def next_state_rule(self) -> NextStateRule: ...
 
 
-def check_values(checks: Checks, name: str, values: Input, mdp: Sized) -> Input:
-    """A value for each state, `[S]`, which may be `-inf`."""
-    values = as_array(name, values, mdp.dtype)
-    check_shape(name, values, {"[S]": (mdp.num_states,)})
+def check_values(
+    checks: Checks, name: str, values: Input, mdp: Sized, *, may_be_plan: bool = False
+) -> Input:
+    """A value for each state, `[S]`, or a plan's for each period too. It may be `-inf`."""
+    values, shapes = as_array(name, values, mdp.dtype), {"[S]": (mdp.num_states,)}
+    plans: Any = {"[H + 1, S]": (None, mdp.num_states)} if may_be_plan else {}
+    check_shape(name, values, shapes | plans)
     checks.require(
-        values < np.inf, lambda s: f"{name} must be finite, found {values[s]} at state {s}"
+        values < np.inf, lambda *at: f"{name} must be finite, found {values[at]} at state {at[-1]}"
     )
-    if not mdp.is_linear:
+    if not isinstance(mdp.next_state_rule, Mean):  # Whether a state can be avoided is not fixed.
         checks.require(
             values != -np.inf,
-            lambda s: f"robust and interval models take no -inf, but {name} holds it at state {s}",
+            lambda *at: (
+                f"robust and interval models take no -inf, but {name} holds it at state {at[-1]}"
+            ),
         )
     return values
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -19,18 +20,16 @@ from jaxdp.core.control import select, when
 from jaxdp.core.reductions import norm, peak
 from jaxdp.core.solution import Solution, Status, fail
 from jaxdp.fast.choice import SMALL_STATES
-from jaxdp.linear import Solved, System
+from jaxdp.models import capabilities
 from jaxdp.models.discounted import refuse_discounts, without_discounts
-from jaxdp.models.robust import refuse
 from jaxdp.solvers import arguments, harness, implicit
-from jaxdp.textbook.chain import follow
+from jaxdp.solvers.harness import Point
+from jaxdp.textbook.chain import Solved, System, follow
 from jaxdp.textbook.model import MDP
+from jaxdp.textbook.rules import Mean
 from jaxdp.textbook.stop import ACCURACY
-from jaxdp.unstable import on_demand
 from jaxdp.unstable.compiling import compiled
-
-_IMPROVE, _SHARPEN, _REFINE = map(on_demand.Rarity, (1, 3, 2))
-"""The rare stages."""
+from jaxdp.unstable.on_demand import Branches, Rarity
 
 
 def average_reward(
@@ -73,15 +72,16 @@ def average_reward(
     if policy is not None:
         policy = arguments.check_policy(checks, "policy", policy, mdp)
     if durations is not None:
-        if not mdp.is_linear:
-            refuse("average_reward with durations")
+        mdp.next_state_rule.require_mean("average_reward with durations")
         durations = _check_durations(checks, durations, mdp)
     init = arguments.check_init(checks, init, mdp)
     limits = arguments.check_stop(checks, tol, max_iterations, mdp.dtype)
-    problem = _Problem(mdp.for_solvers(), policy, durations, init, *limits, checks.valid)
+    problem = _Problem(
+        capabilities.for_solvers(mdp), policy, durations, init, *limits, checks.valid
+    )
     if durations is not None and (is_traced(durations) or not durations.all()):
         problem = _check_time_passes(checks, problem)
-    solution = (_differentiable if is_traced(problem) else _solve)(problem)
+    solution = harness.run(_AverageReward(), problem)
     if policy is not None:
         solution = dataclasses.replace(solution, policy=on_device(policy.T))
     return harness.report(solution, is_limited=max_iterations is not None)
@@ -103,11 +103,10 @@ def stationary_distribution(mdp: MDP, policy: Input, *, start: Input = None) -> 
     [0.1  0.09 0.81]
     """
     checks = arguments.check_model(mdp)
-    if not mdp.is_linear:
-        refuse("stationary_distribution")
+    mdp.next_state_rule.require_mean("stationary_distribution")
     policy = arguments.check_policy(checks, "policy", policy, mdp)
     start = arguments.check_start(checks, start, mdp)
-    shares = _shares(without_discounts(mdp).for_solvers(), policy, start, checks.valid)
+    shares = _shares(capabilities.for_solvers(without_discounts(mdp)), policy, start, checks.valid)
     if not is_traced(shares) and np.isnan(shares).any():
         remedy = "" if mdp.dtype == np.float64 else " Use float64."
         harness.warn(
@@ -227,34 +226,61 @@ def _pose(problem: _Problem) -> tuple[Task, Array | None]:
     return Task(mdp, problem.tol, problem.max_iterations, problem.valid & problem.mdp.valid), init
 
 
-def _program(todo: on_demand.Branches, problem: _Problem) -> Solution:
-    task, init = _pose(problem)
-    if task.mdp.num_states <= SMALL_STATES or task.max_iterations is not None:
-        return _solution(problem, _by_improvements(todo, task, init))
-    swept = relative.search(task, init)
-    task = task._replace(active=task.active & ~swept.holds)
-    if not todo.includes(_IMPROVE, task.active):
-        return _solution(problem, swept)
-    return _solution(problem, select(task.active, _by_improvements(todo, task, init), swept))
+@dataclasses.dataclass(frozen=True)
+class _AverageReward(harness.Criterion):
+    def __call__(self, branches: Branches, problem: _Problem) -> Solution:
+        task, init = _pose(problem)
+        if task.mdp.num_states <= SMALL_STATES or task.max_iterations is not None:
+            return _read_off(problem, _improve(branches, task, init))
+        swept = relative.search(task, init)
+        task = task._replace(active=task.active & ~swept.holds)
+        if not branches.includes(Rarity.OCCASIONAL, task.active):
+            return _read_off(problem, swept)
+        return _read_off(problem, select(task.active, _improve(branches, task, init), swept))
+
+    def shapes(self, problem: _Problem) -> Solution:
+        states = (problem.mdp.num_states,)
+        like = harness.solution_shapes(states, states, problem.mdp.dtype)
+        return dataclasses.replace(like, gain=like.residual, gains=like.value)
+
+    def differentiate(
+        self, result: Solution, problem_at: Callable[[Point], Any], point: Point, direction: Point
+    ) -> dict[str, Array]:
+        """The derivative of the returned policy's evaluation."""
+
+        def evaluate_policy(point: Point) -> dict[str, Array]:
+            problem = problem_at(point)
+            mdp, durations = problem.timed
+            mdp = mdp.next_state_rule.linearise(mdp, result.value, jnp.ones((), mdp.dtype))
+            chain, durations = Timed(mdp, durations).follow(result.policy)
+            times = None if problem.durations is None else durations[0]
+            value = _evaluate(
+                chain, chain.rewards[0], result.converged, durations=times, smooth=True
+            )
+            gains, bias = (jnp.where(chain.terminal, 0, x) for x in (value.gains, value.bias))
+            return {"gain": _mean(problem.mdp.start, gains), "gains": gains, "value": bias}
+
+        return jax.jvp(evaluate_policy, (point,), (direction,))[1]
 
 
-def _by_improvements(todo: on_demand.Branches, task: Task, init: Array | None) -> Found:
-    if task.mdp.is_linear:
+def _improve(branches: Branches, task: Task, init: Array | None) -> Found:
+    """Policy iteration, and then a finer bound and a finer bias if they are needed."""
+    if isinstance(task.mdp.next_state_rule, Mean):
         sweeps_first = init is None and task.mdp.num_states > SMALL_STATES
         found = search.search(task, search.first_policy(task, init, sweeps_first=sweeps_first))
         is_loose = task.active & ~found.holds & ~found.is_cut
         sharpen = functools.partial(search.sharpen, task._replace(active=is_loose), found)
-        found = todo.when(_SHARPEN, is_loose, sharpen, found)
+        found = branches.when(Rarity.RARE, is_loose, sharpen, found)
     else:
         found = robust.search(task, init)
     is_rough = task.active & found.holds & ~found.has_accurate_bias(task)
     refine = functools.partial(search.refine_bias, task._replace(active=is_rough), found)
-    found = todo.when(_REFINE, is_rough, refine, found)
+    found = branches.when(Rarity.UNUSUAL, is_rough, refine, found)
     return found._replace(holds=found.holds & found.has_accurate_bias(task))
 
 
 @compiled
-def _solution(problem: _Problem, found: Found) -> Solution:
+def _read_off(problem: _Problem, found: Found) -> Solution:
     gains = jnp.where(problem.mdp.terminal, 0, found.gains)
     bias, valid = found.value.bias * problem.subject[1], problem.valid & problem.mdp.valid
     if problem.clock is not None:
@@ -262,7 +288,7 @@ def _solution(problem: _Problem, found: Found) -> Solution:
         bias = when(has_lent, lambda: find_bias(problem.timed, found.policy, gains, has_lent), bias)
         found = found._replace(holds=found.holds & (~has_lent | (norm(bias) < jnp.inf)))
     failure = jnp.where(found.is_cut, Status.MAX_ITERATIONS, Status.PRECISION_LIMIT)
-    if not problem.mdp.is_linear:
+    if not isinstance(problem.mdp.next_state_rule, Mean):
         failure = jnp.where(robust.are_unequal(found), Status.UNEQUAL_GAINS, failure)
     solution = Solution(
         value=bias,
@@ -283,43 +309,3 @@ def _mean(start: Array, gains: Array) -> Array:
     """`start @ gains`, with no rounding if the gains are all the same."""
     likeliest = gains[jnp.argmax(start)]
     return likeliest + (start * (gains - likeliest)).sum()
-
-
-def _solve(problem: _Problem) -> Solution:
-    dtype, states = problem.mdp.dtype, (problem.mdp.num_states,)
-    real, whole = jax.ShapeDtypeStruct((), dtype), jax.ShapeDtypeStruct((), np.int32)
-    vector, flag = real.update(shape=states), whole.update(dtype=bool)
-    fields: Any = vector, whole.update(shape=states), whole, flag, real, real, whole, whole
-    like = dataclasses.replace(Solution(*fields), gain=real, gains=vector)  # type: ignore[arg-type]
-    return on_demand.call(_program, (problem,), like, states[0] * dtype.itemsize)
-
-
-_differentiable = jax.custom_jvp(_solve)
-
-
-@_differentiable.defjvp
-def _derivative(primals: tuple[_Problem], tangents: tuple[_Problem]) -> tuple[Solution, Solution]:
-    solution = _differentiable(*primals)
-    still = jax.tree.map(jax.custom_derivatives.zero_from_primal, solution)
-    gain, gains, bias = _tangents(solution, *primals, *tangents)
-    return solution, dataclasses.replace(still, gain=gain, gains=gains, value=bias)
-
-
-@compiled
-def _tangents(solution: Solution, problem: _Problem, moved: _Problem) -> list[Array]:
-    """The derivative of the returned policy's evaluation, or NaN if the run did not converge."""
-    policy, bias, converged = solution.policy, solution.value, solution.converged
-
-    def evaluated(problem: _Problem) -> tuple[Array, Array, Array]:
-        timed = problem.timed
-        chain, durations = timed._replace(mdp=timed.mdp.at(bias, jnp.ones((), bias.dtype))).follow(
-            policy
-        )
-        times = None if problem.durations is None else durations[0]
-        value = _evaluate(chain, chain.rewards[0], converged, durations=times, smooth=True)
-        gains, excess = (jnp.where(chain.terminal, 0, x) for x in (value.gains, value.bias))
-        return _mean(problem.mdp.start, gains), gains, excess
-
-    slopes = jax.jvp(evaluated, (problem,), (moved,))[1]
-    anything = sum(x.sum() for x in jax.tree.leaves(moved) if x.dtype == problem.mdp.dtype)
-    return [x + harness._nan_where(~converged, anything, x) for x in slopes]

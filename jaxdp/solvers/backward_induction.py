@@ -1,6 +1,8 @@
 """The finite horizon: planning, and evaluating a policy, from the last decision back."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,30 +10,40 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxdp.builders.arguments import check_switch
 from jaxdp.certificate import statewise, ties
 from jaxdp.certificate.stall import NEGLIGIBLE
+from jaxdp.certificate.statewise import Errors
 from jaxdp.core.checks import Checks, Input, check_memory, is_traced, on_device
 from jaxdp.core.control import when
 from jaxdp.core.discount import Discount
-from jaxdp.core.reductions import UNROLL, is_single, near_best, norm, peak, top
-from jaxdp.core.solution import Solution, Status, fail
+from jaxdp.core.reductions import (
+    UNROLL,
+    is_single,
+    larger,
+    near_best,
+    norm,
+    peak,
+    peaks,
+    stacked,
+    top,
+)
+from jaxdp.core.solution import Solution, Status, fail, with_status
 from jaxdp.episodes import graph
-from jaxdp.models.rewarded import rewarded
-from jaxdp.models.robust import refuse
+from jaxdp.models import capabilities
+from jaxdp.models.rewarded import with_bonus
 from jaxdp.models.sparse import SparseMDP
+from jaxdp.solvers import harness
 from jaxdp.solvers.arguments import check_rule, check_values
-from jaxdp.solvers.harness import report
+from jaxdp.solvers.harness import Point
 from jaxdp.solvers.periods import Models, Periods
 from jaxdp.textbook.bellman import Bellman
 from jaxdp.textbook.bounds import Bounds, round_up
 from jaxdp.textbook.chain import Chain, follow
-from jaxdp.textbook.rules import ActionRule, Maximum
-from jaxdp.textbook.stop import POLICY_LOSS, Tolerance
-from jaxdp.unstable import on_demand
+from jaxdp.textbook.rules import ActionRule, Maximum, Mean
+from jaxdp.textbook.stop import ACCURACY, POLICY_LOSS, Tolerance
 from jaxdp.unstable.compiling import compiled
-
-_COPIES = 2
-"""The values are stacked by the loop, and then joined to the final value."""
+from jaxdp.unstable.on_demand import Branches, Rarity
 
 
 def backward_induction(
@@ -41,6 +53,7 @@ def backward_induction(
     *,
     final_value: Input = None,
     temperature: Input = None,
+    all_periods: bool = True,
 ) -> Solution:
     """Plan a fixed number of decisions: `V[t] = max_a r + gamma E[V[t + 1]]`, from the last back.
 
@@ -55,6 +68,8 @@ def backward_induction(
             `-inf` for a state that must not be ended in, and so is the value wherever that risk
             cannot be avoided. The last period's terminal states stay worth 0.
         temperature: the weight of the policy's entropy.
+        all_periods: if False, only the first decision's `value[S]` and `policy[S]` are returned, in
+            memory that does not grow with the horizon.
 
     Returns:
         A solution with `value[horizon + 1, S]` and `policy[horizon, S]`, or `[horizon, S, A]` with
@@ -67,7 +82,7 @@ def backward_induction(
     >>> jaxdp.backward_induction(dearer, horizon=3).value[:, 0].tolist()
     [-6.0, -5.0, -3.0, 0.0]
     """
-    return run(mdp, horizon, gamma, final_value, temperature)
+    return run(mdp, horizon, gamma, final_value, temperature, all_periods)
 
 
 def run(
@@ -76,68 +91,42 @@ def run(
     gamma: Input,
     final: Input,
     temperature: Input,
+    all_periods: bool,
     policy: Input = None,
 ) -> Solution:
     """Check a call, and find the optimal values, or those of `policy` if there is one."""
     checks, periods = Checks(), Periods.of(models, horizon).for_solvers()
     if policy is not None:
         periods = periods.following(checks, policy)
-        if temperature is not None and not periods.is_linear:
-            refuse("Evaluation with a temperature")
-    horizon, dtype = periods.horizon, periods.dtype
-    size = periods.num_states * (1 + (1 if temperature is None else periods.num_actions))
-    check_memory(f"a horizon of {horizon:,}", _COPIES * horizon * size * dtype.itemsize)
-    discount = Discount.of(checks, gamma, dtype)
-    rule = check_rule(checks, temperature, dtype)
-    is_forbidden = None
+        if temperature is not None:
+            periods.next_state_rule.require_mean("Evaluation with a temperature")
+    if check_switch("all_periods", all_periods):
+        # The loop stacks the periods, and they are copied once more to join the final value.
+        size = periods.num_states * (1 + (1 if temperature is None else periods.num_actions))
+        check_memory(
+            f"a horizon of {periods.horizon:,}, unless all_periods=False,",
+            2 * periods.horizon * size * periods.dtype.itemsize,
+        )
+    discount = Discount.of(checks, gamma, periods.dtype)
+    rule, is_forbidden = check_rule(checks, temperature, periods.dtype), None
     if final is not None:
         final = check_values(checks, "final_value", final, periods)
-        if periods.is_linear and (is_traced(final) or (final == -np.inf).any()):
+        if isinstance(periods.next_state_rule, Mean) and (
+            is_traced(final) or final.min() == -np.inf
+        ):
             is_forbidden = final == -np.inf
-    problem = _Problem(periods, discount, rule, checks.valid)
-    solution, values, valid, is_unproven = _plan(problem, final, is_forbidden)
-    periods.explain(models, valid)
-
-    inputs = problem, values, solution.policy, is_unproven, _Verdict.of(solution)
-    inputs = lax.stop_gradient(inputs) if is_traced(inputs) else inputs
-    like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs[-1])
-    verdict = on_demand.call(_judge, inputs, like, periods.num_states * dtype.itemsize)
-    shown = solution.policy if policy is None else on_device(_as_given(periods))
-    return report(dataclasses.replace(solution, policy=shown, **verdict._asdict()))
-
-
-def _as_given(periods: Periods) -> Any:
-    policies: Any = periods.policies
-    given = policies[0] if periods.is_checked or len(policies) != periods.horizon else policies
-    return given.copy()  # Or JAX could adopt the caller's own array.
-
-
-class _Problem(NamedTuple):
-    periods: Periods
-    discount: Discount
-    rule: ActionRule
-    valid: Array
-
-    def bellman(self, t: Array) -> Bellman:
-        """Period t's equation. Under a given policy its model has one action."""
-        mdp, policy, valid = self.periods.at(t)
-        mdp = mdp.for_solvers()
-        if policy is None:
-            return Bellman(mdp, self.discount, self.rule, valid)
-        # Picking a policy's lists reads those of all actions, which pays only over many sweeps.
-        is_listed = isinstance(mdp, SparseMDP) and mdp.num_actions <= UNROLL
-        chain = Chain(mdp, policy) if is_listed else follow(mdp, policy)
-        if not isinstance(self.rule, Maximum):  # The policy's entropy is part of its reward.
-            bonus = self.rule.bonus(self.rule.conform(policy, mdp), mdp.terminal)
-            error = chain.reward_error + self.rule.rounding(mdp.num_actions)
-            chain = rewarded(chain, (chain.rewards[0] + bonus)[None], error, valid)
-        return Bellman(chain, self.discount, Maximum(), valid)
+    problem = _Problem(periods, discount, rule, _Value(final, is_forbidden), checks.valid)
+    solution = harness.run(_FiniteHorizon(all_periods), problem)
+    harness.report(solution, takes_tol=False, if_invalid=lambda: periods.explain(models))
+    if policy is None:
+        return solution
+    return dataclasses.replace(solution, policy=on_device(periods.policy_as_given(all_periods)))
 
 
 class _Value(NamedTuple):
     """A value with its `-inf` kept apart, where it spoils no mean and hides no overflow."""
 
-    finite: Array
+    finite: Any
     is_lost: Array | None
     """The states that are worth `-inf`, if there can be any. `finite` is 0 there."""
 
@@ -152,115 +141,214 @@ class _Value(NamedTuple):
         """An array like `finite`, with `fill` in the lost states."""
         return array if self.is_lost is None else jnp.where(self.is_lost, fill, array)
 
-
-class _Verdict(NamedTuple):
-    status: Array
-    converged: Array
-    error_bound: Array
-
-    @classmethod
-    def of(cls, solution: Solution) -> "_Verdict":
-        return cls(solution.status, solution.converged, solution.error_bound)
-
-    @classmethod
-    def given(cls, holds: Array, bound: Array) -> "_Verdict":
-        holds &= bound < jnp.inf
-        status = jnp.where(holds, Status.CONVERGED, Status.PRECISION_LIMIT)
-        return cls(status.astype(jnp.int32), holds, bound)
-
-
-def _least_reward(value: Array, steps: Array) -> Array:
-    """A lower bound on the largest reward, bonus or final value, that takes no pass over them."""
-    return abs(value) / (2 * steps + 1)
-
-
-@jax.custom_jvp
-def _moving_with(value: Array, other: Array) -> Array:
-    """`value`, with the derivative of `other`, which is computed for derivatives alone."""
-    return value
-
-
-_moving_with.defjvp(lambda primals, tangents: (_moving_with(*primals), tangents[1]))
-
-
-def _decide(bellman: Bellman, later: _Value, steps: Array) -> tuple[_Value, Array]:
-    """One period's value and policy. It passes over the action values once for each."""
-    q, is_lost = bellman.q(later.finite), None
-    if later.is_lost is not None:
-        safe = jnp.where(later.barred(bellman), -jnp.inf, q)
+    def q(self, bellman: Bellman) -> tuple[Array, Array | None]:
+        """The action values one period earlier, and the states that are lost there."""
+        q = bellman.q(self.finite)
+        if self.is_lost is None:
+            return q, None
+        safe = jnp.where(self.barred(bellman), -jnp.inf, q)
         is_lost = top(safe) == -jnp.inf
-        q = jnp.where(is_lost[None] & bellman.mdp.available, 0, safe)
-    frozen, fixed, ahead = lax.stop_gradient((bellman, q, later.finite))
-    highest, least = abs(top(fixed)), _least_reward(ahead, steps)
-    most = NEGLIGIBLE * Tolerance(None, least).allowed(highest, least) / steps
-    margin = jnp.minimum(ties.own_margin(highest + abs(ahead)), most)
-    policy = bellman.rule.greedy(q, near_best(fixed, margin))
-    # At a tie the derivative is that of the chosen action.
-    value = _moving_with(frozen.best(fixed), bellman.rule.earned(q, policy, bellman.mdp.terminal))
-    return _Value(_Value(value, is_lost).filled(value, 0), is_lost), policy
+        return jnp.where(is_lost[None] & bellman.mdp.available, 0, safe), is_lost
+
+
+class _Problem(NamedTuple):
+    periods: Periods
+    discount: Discount
+    rule: ActionRule
+    final: _Value
+    """As the caller gave it. `last` is what it comes to."""
+    valid: Array
+
+    @property
+    def policy_shape(self) -> tuple[int, ...]:
+        """Of one period's policy. That of an evaluation is its chain's only action."""
+        size = self.periods.num_states, self.periods.num_actions
+        return size[: self.rule.policy_ndim if self.periods.policies is None else 1]
+
+    @property
+    def last(self) -> _Value:
+        """The value after the last decision."""
+        periods, (final, is_forbidden) = self.periods, self.final
+        if final is None:
+            return _Value(jnp.zeros(periods.num_states, periods.dtype), None)
+        terminal = periods.model(max(periods.horizon - 1, 0)).terminal
+        is_lost = None if is_forbidden is None else is_forbidden & ~terminal
+        return _Value(jnp.where(terminal, 0, self.final.filled(final, 0)), is_lost)
+
+    def bellman(self, t: Array) -> Bellman:
+        """Period t's equation. Under a given policy its model has one action."""
+        mdp, policy, valid = self.periods.at(t)
+        mdp = capabilities.for_solvers(mdp)
+        if policy is None:
+            return Bellman(mdp, self.discount, self.rule, valid)
+        mdp = with_bonus(mdp, self.rule, policy)
+        # Picking a policy's lists reads those of all actions, which pays only over many sweeps.
+        is_listed = isinstance(mdp, SparseMDP) and mdp.num_actions <= UNROLL
+        chain = Chain(mdp, policy) if is_listed else follow(mdp, policy)
+        return Bellman(chain, self.discount, Maximum(), valid)
+
+
+@dataclasses.dataclass(frozen=True)
+class _FiniteHorizon(harness.Criterion):
+    all_periods: bool
+
+    def __call__(self, branches: Branches, problem: _Problem) -> Solution:
+        solution, sizes, is_unproven = _plan(problem, all_periods=self.all_periods)
+        again = functools.partial(_plan_with_errors, problem, sizes, all_periods=self.all_periods)
+        rarity = Rarity.COMMON if is_single(solution.value) else Rarity.OCCASIONAL
+        return branches.when(rarity, is_unproven, again, solution)
+
+    def shapes(self, problem: _Problem) -> Solution:
+        periods, value, policy = problem.periods, problem.policy_shape[:1], problem.policy_shape
+        if self.all_periods:
+            value, policy = (periods.horizon + 1, *value), (periods.horizon, *policy)
+        return harness.solution_shapes(value, policy, periods.dtype)
+
+    def has_derivative(self, result: Solution) -> Array:
+        """Every valid result has its own, since it comes from a fixed number of backups."""
+        return ~jnp.isnan(result.value.ravel()[-1])
+
+    def differentiate(
+        self, result: Solution, problem_at: Callable[[Point], Any], point: Point, direction: Point
+    ) -> dict[str, Array]:
+        if self.all_periods:
+            return _differentiate(result, problem_at, point, direction)
+        plan = harness.run(_FiniteHorizon(all_periods=True), problem_at(point))
+        slopes = _differentiate(plan, problem_at, point, direction)
+        return {name: x[0] for name, x in slopes.items() if len(x)}
+
+
+def _decide(bellman: Bellman, later: _Value, horizon: int) -> tuple[_Value, Array]:
+    """One period's value and policy."""
+    q, is_lost = later.q(bellman)
+    # A tie may cost its state a little in every period. The largest reward, which the tolerance
+    # depends on, is at least the share of a value that falls to each period.
+    highest, least_reward = abs(top(q)), abs(later.finite) / (2 * horizon + 1)
+    most = (
+        NEGLIGIBLE * Tolerance(None, least_reward).allowed(highest, least_reward) / max(horizon, 1)
+    )
+    margin = jnp.minimum(ties.own_margin(highest + abs(later.finite)), most)
+    value = _Value(bellman.best(q), is_lost)
+    return _Value(value.filled(value.finite, 0), is_lost), bellman.rule.greedy(
+        q, near_best(q, margin)
+    )
+
+
+def _induct(
+    problem: _Problem, note: Callable[..., Any], notes: Any, all_periods: bool
+) -> tuple[Solution, Any]:
+    """Go through the periods from the last to the first, and keep notes of each on the way.
+
+    `note(notes, bellman, value, policy, later)` gives the new notes. The solution has no bound yet.
+    """
+    periods, last = problem.periods, problem.last
+    horizon, shape = periods.horizon, problem.policy_shape
+
+    def go_back(carry: Any, t: Array) -> tuple[Any, Any]:
+        later, _, _, valid, notes = carry
+        bellman = problem.bellman(t)
+        value, policy = _decide(bellman, later, horizon)
+        notes = note(notes, bellman, value, policy, later)
+        row = value.filled(value.finite, -jnp.inf), policy.T
+        return (
+            value,
+            later.finite,
+            policy.T,
+            valid & bellman.active,
+            notes,
+        ), row if all_periods else None
+
+    no_policy = jnp.zeros(shape, np.int32 if len(shape) == 1 else periods.dtype)
+    start = last, last.finite, no_policy, jnp.asarray(problem.valid), notes
+    (first, second, policy, valid, notes), rows = lax.scan(
+        go_back, start, periods.times, reverse=True
+    )
+    value = first.filled(first.finite, -jnp.inf)
+    if all_periods:
+        value, policy = (
+            jnp.concatenate([rows[0], last.filled(last.finite, -jnp.inf)[None]]),
+            rows[1],
+        )
+    status = jnp.where(valid, Status.PRECISION_LIMIT, Status.INVALID_INPUT).astype(jnp.int32)
+    unknown, count = jnp.array(jnp.inf, periods.dtype), jnp.int32(horizon)
+    fields = status, jnp.bool_(False), unknown, norm(first.finite - second), count, count
+    return Solution(value, policy, *fields), notes
+
+
+def _conclude(solution: Solution, is_proven: Array, bound: Array) -> Solution:
+    status = jnp.where(is_proven & (bound < jnp.inf), Status.CONVERGED, Status.PRECISION_LIMIT)
+    proven = with_status(dataclasses.replace(solution, error_bound=bound), status)
+    return fail(proven, solution.status == Status.INVALID_INPUT, Status.INVALID_INPUT)
+
+
+class _Sizes(NamedTuple):
+    """The largest in size over all periods. The final value counts as a reward."""
+
+    reward: Array
+    value: Array
 
 
 @compiled
-def _plan(
-    problem: _Problem, final: Array | None, is_forbidden: Array | None
-) -> tuple[Solution, _Value, Array, Array]:
-    """The solution, its values, the valid periods, and whether rounding leaves it unproven."""
-    periods, complement = problem.periods, lax.stop_gradient(problem.discount.complement)
-    horizon, steps = periods.horizon, jnp.minimum(periods.horizon, 1 / complement)
-    last = _Value(jnp.zeros(periods.num_states, periods.dtype), None)
-    if final is not None:
-        terminal = periods.model(max(horizon - 1, 0)).terminal
-        last = _Value(final, None if is_forbidden is None else is_forbidden & ~terminal)
-        last = last._replace(finite=jnp.where(terminal, 0, last.filled(final, 0)))
+def _plan(problem: _Problem, *, all_periods: bool) -> tuple[Solution, _Sizes, Array]:
+    """The solution with one bound for all states, and whether that leaves it unproven."""
+    periods, last = problem.periods, problem.last.finite
 
-    def period(later: _Value, t: Array) -> tuple[_Value, Any]:
-        bellman = problem.bellman(t)
-        value, policy = _decide(bellman, later, steps)
-        mdp, rule = lax.stop_gradient((bellman.mdp, bellman.rule))
-        noise = mdp.relative_error, mdp.reward_error + rule.rounding(mdp.num_actions)
-        return value, (value, policy.T, bellman.active, noise)
+    def note(notes: Any, bellman: Bellman, value: _Value, *_: Any) -> Any:
+        mdp, rule = bellman.mdp, bellman.rule
+        least, most = mdp.reward_range()
+        size = jnp.where(jnp.isnan(value.finite), jnp.inf, abs(value.finite))
+        new = stacked(most + rule.largest_bonus(mdp.num_actions), -least, size)
+        noise = jnp.array([mdp.relative_error, mdp.reward_error + rule.rounding(mdp.num_actions)])
+        return larger(notes[0], new), larger(notes[1], noise.astype(last.dtype))
 
-    _, (values, policies, valid, noise) = lax.scan(
-        jax.checkpoint(period, prevent_cse=False), last, periods.times, reverse=True
+    notes = stacked(last, -last, abs(last)), jnp.zeros(2, last.dtype)
+    solution, (highest, (relative, absolute)) = _induct(problem, note, notes, all_periods)
+    gain, loss, scale = peaks(*highest)
+    sizes, steps = _Sizes(jnp.maximum(gain, loss), scale), 1 / problem.discount.complement
+    steps = jnp.minimum(periods.horizon, steps)
+    noise = Bounds(steps, jnp.bool_(True), sizes.reward, 0 * scale, relative, absolute).noise
+    bound, allowed = (
+        round_up(noise(scale) * steps),
+        Tolerance(None, sizes.reward).allowed(0 * scale, scale),
     )
-    values = jax.tree.map(lambda x, end: jnp.concatenate([x, end[None]]), values, last)
-    fixed = lax.stop_gradient(values.finite)
-    scale = norm(fixed)
-    relative, absolute = (x.max(initial=0).astype(scale.dtype) for x in noise)
-    # `Bounds.noise` counts no reward as more than twice the size of the values.
-    bounds = Bounds(steps, jnp.bool_(True), 2 * scale, 0 * scale, relative, absolute)
-    bound = round_up(bounds.noise(scale) * steps)
-    tolerance = Tolerance(None, _least_reward(scale, steps))
-    holds = POLICY_LOSS * bound <= tolerance.allowed(0 * scale, scale)
-    solution = Solution(
-        value=values.filled(values.finite, -jnp.inf),
-        policy=policies,
-        **_Verdict.given(holds, bound)._asdict(),
-        residual=norm(fixed[0] - fixed[min(1, horizon)]),
-        iterations=jnp.int32(horizon),
-        sweeps=jnp.int32(horizon),
+
+    # Where rewards have one sign, nothing cancels, and each period's rounding is a share of the
+    # state's own value. The policy may lose it twice over, and its ties take their own share.
+    own_share = 2 * relative * periods.horizon / ACCURACY[scale.dtype.name]
+    rest = POLICY_LOSS * noise(0 * scale) * steps
+    is_one_signed = (jnp.minimum(gain, loss) <= 0) & isinstance(periods.next_state_rule, Mean)
+    is_relative = is_one_signed & (rest <= (1 - 2 * NEGLIGIBLE - own_share) * allowed)
+    is_relative &= own_share <= 1 - 2 * NEGLIGIBLE
+    solution = _conclude(solution, is_relative | (POLICY_LOSS * bound <= allowed), bound)
+    return solution, sizes, (solution.status == Status.PRECISION_LIMIT) & (scale < jnp.inf)
+
+
+@compiled
+def _plan_with_errors(problem: _Problem, sizes: _Sizes, *, all_periods: bool) -> Solution:
+    """The same solution again, with each state's own error carried back beside its value."""
+    tolerance, last = Tolerance(None, sizes.reward), abs(problem.last.finite)
+
+    def note(notes: Any, bellman: Bellman, value: _Value, policy: Array, later: _Value) -> Any:
+        errors, bound, excess = notes
+        gaps = _bound_gaps(bellman, value.finite, later.finite)
+        if value.is_lost is not None:
+            gaps = jnp.where(later.barred(bellman)[None], -jnp.inf, gaps)
+        errors = statewise.back_up_errors(bellman, value.finite, policy, gaps, later.finite, errors)
+        errors = Errors(*(value.filled(x, 0) for x in errors))
+        off, allowed = errors.beside(tolerance, sizes.value)
+        return errors, jnp.maximum(bound, errors.bound), jnp.maximum(excess, off - allowed)
+
+    zero = jnp.zeros_like(last)
+    solution, (_, bound, excess) = _induct(
+        problem, note, (Errors(zero, zero, last), zero, zero), all_periods
     )
-    is_valid = problem.valid & valid.all()
-    is_unproven = is_valid & ~holds & (scale < jnp.inf)
-    return fail(solution, ~is_valid, Status.INVALID_INPUT), values, valid, is_unproven
+    return _conclude(solution, peak(excess) <= 0, peak(bound))
 
 
-def _judge(
-    todo: on_demand.Branches,
-    problem: _Problem,
-    values: _Value,
-    policies: Array,
-    is_unproven: Array,
-    verdict: _Verdict,
-) -> _Verdict:
-    stage = on_demand.Rarity(int(not is_single(values.finite)))
-    return todo.when(stage, is_unproven, lambda: _certify(problem, values, policies), verdict)
-
-
-def _gaps(bellman: Bellman, value: Array, later: Array) -> Array:
+def _bound_gaps(bellman: Bellman, value: Array, later: Array) -> Array:
     """Bounds on `q(later) - value`, each by the way of summing it that rounds less."""
     mdp, by_steps = bellman.mdp, statewise.gaps_by_steps(bellman, value, later)
-    if not mdp.is_linear:
+    if not isinstance(mdp.next_state_rule, Mean):
         return by_steps
     gap = bellman.q(later) - value[None]
     size = jnp.where(mdp.available, abs(mdp.rewards), 0) + mdp.expect(abs(later)) + abs(value)[None]
@@ -270,27 +358,35 @@ def _gaps(bellman: Bellman, value: Array, later: Array) -> Array:
     )
 
 
-@compiled
-def _certify(problem: _Problem, values: _Value, policies: Array) -> _Verdict:
-    """Carry each state's own error back from the last decision."""
-    times, largest, last = problem.periods.times, norm(values.finite), abs(values.finite[-1])
-    sizes = lax.map(lambda t: Bounds.of(problem.bellman(t)).reward_size, times)
-    tolerance = Tolerance(None, jnp.maximum(sizes.max(initial=0), peak(last)))
+def _differentiate(
+    plan: Solution, problem_at: Callable[[Point], _Problem], point: Point, direction: Point
+) -> dict[str, Array]:
+    """Carry the derivative of the value back. At a tie it is that of the plan's own action."""
+    problem = problem_at(point)
+    is_soft, may_be_lost = len(problem.policy_shape) == 2, problem.final.is_lost is not None
 
-    def back_up(later: statewise.Errors, period: Any) -> tuple[statewise.Errors, Any]:
-        t, value, next_value, policy = period
-        bellman = problem.bellman(t)
-        gaps = _gaps(bellman, value.finite, next_value.finite)
-        if value.is_lost is not None:
-            gaps = jnp.where(next_value.barred(bellman)[None], -jnp.inf, gaps)
-        errors = statewise.back_up_errors(
-            bellman, value.finite, policy.T, gaps, next_value.finite, later
-        )
-        errors = statewise.Errors(*(value.filled(x, 0) for x in errors))
-        holds = jnp.less_equal(*errors.beside(tolerance, largest)).all()
-        return errors, (holds, peak(errors.bound))
+    def go_back(slope: Array, period: Any) -> tuple[Array, Any]:
+        t, later, action = period
+        is_lost = later == -jnp.inf if may_be_lost else None
 
-    now, ahead = (jax.tree.map(f, values) for f in (lambda x: x[:-1], lambda x: x[1:]))
-    final = statewise.Errors(0 * last, 0 * last, last)
-    _, (holds, bounds) = lax.scan(back_up, final, (times, now, ahead, policies), reverse=True)
-    return _Verdict.given(holds.all(), bounds.max(initial=0))
+        def decide(point: Point, finite: Array) -> tuple[Array, Array | None]:
+            bellman = problem_at(point).bellman(t)
+            q, lost_now = _Value(finite, is_lost).q(bellman)
+            value = (
+                bellman.best(q) if is_soft else bellman.rule.earned(q, action, bellman.mdp.terminal)
+            )
+            return _Value(value, lost_now).filled(value, 0), bellman.greedy(
+                q
+            ).T if is_soft else None
+
+        finite = _Value(later, is_lost).filled(later, 0)
+        slopes = jax.jvp(decide, (point, finite), (direction, slope))[1]
+        return slopes[0], slopes
+
+    last = jax.jvp(lambda point: problem_at(point).last.finite, (point,), (direction,))[1]
+    periods = problem.periods.times, plan.value[1:], plan.policy
+    # With the checkpoint, a gradient computes each period's tables again and stores none.
+    _, (value, policy) = lax.scan(
+        jax.checkpoint(go_back, prevent_cse=False), last, periods, reverse=True
+    )
+    return {"value": jnp.concatenate([value, last[None]])} | ({"policy": policy} if is_soft else {})

@@ -16,21 +16,20 @@ from jax import Array, lax
 
 from jaxdp.builders.arguments import by_row, check_model, choices
 from jaxdp.certificate import statewise
-from jaxdp.core.checks import Input, as_array, check_shape, is_traced, namespace
+from jaxdp.core.checks import Input, as_array, check_shape, namespace
 from jaxdp.core.control import repeat, select
 from jaxdp.core.discount import Discount
 from jaxdp.core.reductions import norm, one_hot, peak, pick, roundoff
 from jaxdp.core.solution import Status, unused
 from jaxdp.fast.equation import FastBellman
-from jaxdp.linear import System
+from jaxdp.models import capabilities
 from jaxdp.models.rewarded import rewarded
-from jaxdp.models.robust import refuse
-from jaxdp.solvers import implicit
+from jaxdp.solvers import harness, implicit
 from jaxdp.solvers.arguments import check_start
-from jaxdp.solvers.harness import warn
 from jaxdp.textbook.algorithms import Iterate, PolicyIteration
 from jaxdp.textbook.bellman import Bellman
 from jaxdp.textbook.bounds import Bounds, round_up
+from jaxdp.textbook.chain import System
 from jaxdp.textbook.loop import iterate
 from jaxdp.textbook.model import MDP
 from jaxdp.textbook.rules import Maximum
@@ -91,8 +90,7 @@ def solve_constrained(
     ([[0.75, 0.25]], 1.5, 3.0)
     """
     checks, shape = check_model(mdp), (mdp.num_states, mdp.num_actions)
-    if not mdp.is_linear:
-        refuse("solve_constrained")
+    mdp.next_state_rule.require_mean("solve_constrained")
     discount = Discount.of(checks, gamma, mdp.dtype)
     checks.require(discount.complement > 0, lambda: "solve_constrained needs gamma below 1")
     costs = as_array("costs", costs, mdp.dtype)
@@ -106,15 +104,10 @@ def solve_constrained(
     )
     budget = checks.scalar("budget", budget, mdp.dtype, lambda b: b > -np.inf, "a number or inf")
     start = check_start(checks, start, mdp)
-    found = _solve(_Problem(mdp.for_solvers(), discount, costs.T, budget, start, checks.valid))
-    if not is_traced(found.status) and (status := Status(int(found.status))) != Status.CONVERGED:
-        if status == Status.INVALID_INPUT:
-            raise ValueError("mdp was built from invalid traced input; build it outside jit")
-        remedy = (
-            status.remedy(mdp.dtype).replace(", a larger tol", "").replace("a larger tol, ", "")
-        )
-        warn(f"{status.name}. {remedy}")
-    return found
+    found = _solve(
+        _Problem(capabilities.for_solvers(mdp), discount, costs.T, budget, start, checks.valid)
+    )
+    return harness.report(found, takes_tol=False)
 
 
 class _Point(NamedTuple):

@@ -46,6 +46,10 @@ class Criterion(abc.ABC):
     ) -> dict[str, Any]:
         """How fast the fields of a converged result change. Those that are left out do not."""
 
+    def has_derivative(self, result: Any) -> Array:
+        """Whether `differentiate` holds for this result. Otherwise its derivative is NaN."""
+        return result.converged
+
 
 def run(criterion: Criterion, problem: Any) -> Any:
     """The result. It works under all of JAX's transformations."""
@@ -70,7 +74,7 @@ def _with_tangents(criterion: Criterion, primals: Any, tangents: Any) -> tuple[A
         for place, tangent in enumerate(jax.tree.leaves(tangents))
         if not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
     }
-    found = _differentiate(result, *primals, direction, criterion=criterion)
+    found = _differentiate(result, primals[0], direction, criterion=criterion)
     still = jax.tree.map(lambda x: SymbolicZero(jax.typeof(x).to_tangent_aval()), result)
     if rows := found.pop("history", None):
         found["history"] = dataclasses.replace(still.history, **rows)
@@ -83,12 +87,13 @@ def _differentiate(result: Any, problem: Any, direction: Point, *, criterion: Cr
     leaves, structure = jax.tree.flatten(problem)
 
     def problem_at(point: Point) -> Any:
-        return structure.unflatten(point.get(place, leaf) for place, leaf in enumerate(leaves))
+        return jax.tree.unflatten(structure, [point.get(i, leaf) for i, leaf in enumerate(leaves)])
 
     point = {place: leaves[place] for place in direction}
     found = criterion.differentiate(result, problem_at, point, direction)
+    has_derivative = criterion.has_derivative(result)
     anything = sum(x.sum().astype(result.value.dtype) for x in direction.values())
-    found = {name: x + _nan_where(~result.converged, anything, x) for name, x in found.items()}
+    found = {name: x + _nan_where(~has_derivative, anything, x) for name, x in found.items()}
     if (history := getattr(result, "history", None)) is not None:
         rows = {name: x for name, x in vars(history).items() if x.dtype == result.value.dtype}
         found["history"] = jax.tree.map(lambda x: _nan_where(jnp.bool_(True), anything, x), rows)
@@ -114,7 +119,7 @@ def _nan_where(flag: Array, tangent: Array | int, like: Array) -> Array:
 
 @functools.lru_cache(maxsize=64)
 def solution_shapes(value: tuple[int, ...], policy: tuple[int, ...], dtype: np.dtype) -> Solution:
-    """The shapes of a `Solution`. Its policy holds probabilities if it has more axes than its value."""
+    """The shapes of a `Solution`. A policy with more axes than the value holds probabilities."""
     real, whole = jax.ShapeDtypeStruct((), dtype), jax.ShapeDtypeStruct((), np.int32)
     policy_like = (real if len(policy) > len(value) else whole).update(shape=policy)
     flag = whole.update(dtype=bool)
@@ -122,7 +127,13 @@ def solution_shapes(value: tuple[int, ...], policy: tuple[int, ...], dtype: np.d
     return Solution(*fields)
 
 
-def report(result: Any, *, is_limited: bool = False, if_invalid: Callable[[], Any] = str) -> Any:
+def report(
+    result: Any,
+    *,
+    is_limited: bool = False,
+    takes_tol: bool = True,
+    if_invalid: Callable[[], Any] = str,
+) -> Any:
     """Raise or warn about a concrete failure. Reaching the caller's own limit is not one.
 
     `if_invalid` may raise a more precise error for the status `INVALID_INPUT`.
@@ -134,7 +145,7 @@ def report(result: Any, *, is_limited: bool = False, if_invalid: Callable[[], An
         if_invalid()
         raise ValueError("mdp was built from invalid traced input; build it outside jit to see why")
     if status != Status.CONVERGED and not (is_limited and status == Status.MAX_ITERATIONS):
-        remedy = status.remedy(result.value.dtype)
+        remedy = status.remedy(result.value.dtype, takes_tol=takes_tol)
         warn(f"{status.name} with error_bound {float(result.error_bound):.3g}. {remedy}")
     return result
 

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp import linear
 from jaxdp.core.control import when
 from jaxdp.core.solution import Solution
 from jaxdp.episodes import graph
+from jaxdp.fast.equation import longest_episode, solve_system
+from jaxdp.linear.system import Operator, stop_at, transposed
 from jaxdp.solvers.harness import Point
 from jaxdp.solvers.problem import Problem
 from jaxdp.textbook.bellman import Bellman
@@ -42,7 +43,7 @@ def differentiate(
             fixed |= resting(system, solution.converged)
         push = jnp.where(fixed, 0, system.rewards)
         steps = None if may_be_one else equation(point).horizon
-        slope = solve_linear(system.stopped(fixed), push, solution.converged, steps=steps)
+        slope = solve_linear(stop_at(system, fixed), push, solution.converged, steps=steps)
         return jnp.where(fixed, 0, slope)
 
     slope = differentiate_value(equation, point, direction, value, policy, solve)
@@ -82,20 +83,21 @@ def solve_linear(
     def solver(program: Callable[..., Array]) -> Callable[[Any, Array], Array]:
         return lambda _, b: run(program, vector, frozen._replace(rewards=b), active, steps)
 
-    apply, solvers = system.apply, (solver(_solve_forward), solver(_solve_transposed))
+    apply: Operator = system.apply
+    solvers = (solver(_solve_forward), solver(_solve_transposed))
     if transpose:
-        apply, solvers = linear.transposed(apply, b), solvers[::-1]
+        apply, solvers = transposed(apply, b), solvers[::-1]
     return lax.custom_linear_solve(apply, b, *solvers)
 
 
 def _longest_episode(_: Branches, system: System, active: Array) -> Array:
-    return linear.longest_episode(system, active)
+    return longest_episode(system, active)
 
 
 def _solve_forward(
     _: Branches, system: System, active: Array, steps: Array, transpose: bool = False
 ) -> Array:
-    solved = linear.solve(system, active=active, steps=steps, transpose=transpose)
+    solved = solve_system(system, active=active, steps=steps, transpose=transpose)
     x = jnp.where(solved.ok & active, solved.x, jnp.nan)
     return jnp.where((system.rewards == 0).all(), 0, x)
 

@@ -38,7 +38,7 @@ def iterate(branches: Branches, method: Method, problem: Problem, history_rows: 
 
 
 def limit_guess(guess: Array, bellman: FastBellman) -> Array:
-    """A caller's guess, made finite and brought within reach of V*, which is at most `|T 0|` a step."""
+    """A caller's guess, finite and within reach of V*, which is at most `|T 0|` a step."""
     guess = finite_guess(guess, bellman.mdp)
     size = norm(bellman.read_q(bellman.rule.best, None))
     limit = jnp.where(size > 0, _WILD * size * bellman.horizon, 0)

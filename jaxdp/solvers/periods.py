@@ -12,8 +12,11 @@ from jax import Array, lax
 from jaxdp.builders.arguments import check_model
 from jaxdp.core.checks import Checks, Input, as_array, check_count, check_shape, is_traced
 from jaxdp.core.pytrees import STATIC, model
+from jaxdp.models import capabilities
 from jaxdp.solvers.arguments import check_choices, check_policy
 from jaxdp.textbook.model import MDP
+from jaxdp.textbook.rules import NextStateRule
+from jaxdp.unstable.compiling import compiled
 from jaxdp.unstable.overruns import find_overrun
 from jaxdp.unstable.tracing import Traced, trace
 
@@ -32,7 +35,7 @@ class Periods:
     num_states: int = dataclasses.field(metadata=STATIC)
     num_actions: int = dataclasses.field(metadata=STATIC)
     dtype: np.dtype = dataclasses.field(metadata=STATIC)
-    is_linear: bool = dataclasses.field(metadata=STATIC)
+    next_state_rule: NextStateRule = dataclasses.field(metadata=STATIC)
     is_checked: bool = dataclasses.field(default=False, metadata=STATIC)
     """Whether the policies have been checked. If not, each is when its period comes."""
 
@@ -44,7 +47,7 @@ class Periods:
 
         def check_and_measure(mdp: Any) -> MDP:
             check_model(mdp)
-            sizes.extend((mdp.num_states, mdp.num_actions, mdp.dtype, mdp.is_linear))
+            sizes.extend((mdp.num_states, mdp.num_actions, mdp.dtype, mdp.next_state_rule))
             return mdp
 
         if isinstance(models, list):
@@ -92,10 +95,10 @@ class Periods:
         )
 
     def for_solvers(self) -> "Periods":
-        """See `MDP.for_solvers`."""
+        """See `capabilities.for_solvers`."""
         if not isinstance(self.models, MDP):
             return self
-        return dataclasses.replace(self, models=self.models.for_solvers())
+        return dataclasses.replace(self, models=capabilities.for_solvers(self.models))
 
     @property
     def times(self) -> Array:
@@ -122,8 +125,17 @@ class Periods:
             return jnp.zeros(self.policies.shape[1:], self.policies.dtype)
         return self.policies[0 if len(self.policies) == 1 else t]
 
-    def explain(self, models: Models, valid: Array) -> None:
+    def policy_as_given(self, all_periods: bool) -> Any:
+        """A copy of the policy that is followed, or only of the first period's."""
+        policies: Any = self.policies
+        is_shared = self.is_checked or len(policies) != self.horizon
+        dtype = self.dtype if policies.ndim == 3 else np.int32
+        # This copies it. On a CPU, JAX may adopt a NumPy array, which the caller could then change.
+        return (self._policy(0) if is_shared or not all_periods else policies).astype(dtype)
+
+    def explain(self, models: Models, valid: Array | None = None) -> None:
         """Raise the fault of the first period that is not `valid`, if that is concrete."""
+        valid = _find_valid(self) if valid is None else valid
         if not is_traced(valid) and np.all(valid):
             return
         if isinstance(models, MDP) and self.policies is not None and not is_traced(self):
@@ -146,6 +158,11 @@ class Periods:
                 raise ValueError(f"in period {t}, {error}") from None
         which = f"the model of period {t}" if callable(models) else "mdp"
         raise ValueError(f"{which} was built from invalid traced input; build it outside jit")
+
+
+@compiled
+def _find_valid(periods: Periods) -> Array:
+    return lax.map(lambda t: periods.at(t)[2], periods.times)
 
 
 def _may_be_chances(policy: Input) -> bool:

@@ -36,7 +36,7 @@ class Problem(NamedTuple):
     valid: Array
     near_one: Array | None
     """Whether gamma is near 1, or None if that is known while tracing or does not matter."""
-    most_steps: Array | None
+    most_steps: Any
     """See `Bellman`."""
     episodes: Episodes | None = None
     """What is known of the episodes, once a gamma near 1 has called for it."""

@@ -35,8 +35,8 @@ def prepare(branches: Branches, algorithm: Algorithm, problem: Problem, may_gain
     if not branches.includes(Rarity.RAREST, True if problem.near_one is None else problem.near_one):
         return problem
     rarely = functools.partial(branches.when, Rarity.RAREST)
-    found, pays = _find_cycles(problem)
-    pays = may_gain and pays
+    found, may_pay = _find_cycles(problem)
+    pays: Any = may_gain and may_pay
     found = rarely(pays, functools.partial(_classify_cycles, problem, found, pays), found)
     episodes = _analyse(problem, found)
     episodes = rarely(pays, functools.partial(_stop_gains, problem, found, episodes), episodes)

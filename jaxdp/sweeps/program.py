@@ -198,7 +198,7 @@ def _compile(
 
     block_size = turns_a_block * len(devices) * lanes
     # Neighbouring chunks cost about the same, so devices take them in rotation.
-    order = np.arange(block_size, dtype=np.int32)
+    order: Any = np.arange(block_size, dtype=np.int32)
     order = order if fixed_axes else tiled_order(block_size, shape, lanes)
     order = order.reshape(turns_a_block, len(devices) * lanes)
 

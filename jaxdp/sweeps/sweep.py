@@ -114,4 +114,6 @@ def _run_inline(
     """The whole sweep as one loop in the caller's own program."""
     most = most or chunk_size_for(traced.program.jaxpr, len(axes))
     batch, outputs = batch_of(len(axes), shape), jax.tree.structure(traced.program.outputs)
-    return outputs.unflatten(map_lanes(lambda *x: jax.tree.leaves(traced(*x)), axes, batch, most))
+    return jax.tree.unflatten(
+        outputs, map_lanes(lambda *x: jax.tree.leaves(traced(*x)), axes, batch, most)
+    )

@@ -32,7 +32,7 @@ class Pace(NamedTuple):
     """How many passes over the states to make before the stop is tested again."""
     done: Array
     """How many it has asked for so far."""
-    goal: Array
+    goal: Array | float
     """The loop will stop once `T v - v` is about this small."""
 
 

@@ -168,8 +168,8 @@ def eliminate(system: System, *, transpose: bool = False, at_once: bool = True) 
     if transpose:
         x = jnp.matmul(b, inverse, precision=full_precision(b))
         return Solved(x, jnp.isfinite(x).all(), jnp.int32(1))
-    # The first pass solves the system. The second solves for the residual that rounding left, unless
-    # episodes are so long that the rounding of that residual would grow beyond the answer.
+    # The first pass solves the system. The second solves for the residual that rounding left,
+    # unless episodes are so long that the rounding of that residual would grow beyond the answer.
     may_refine = inverse.sum(1).max() * roundoff(b) < 1
 
     def correct(n: Array, x: Array) -> Array:

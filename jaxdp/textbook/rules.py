@@ -8,6 +8,7 @@ A policy is actions `[S]` or probabilities `[A, S]`.
 """
 
 import abc
+import dataclasses
 import math
 from typing import TYPE_CHECKING, ClassVar
 
@@ -145,7 +146,7 @@ class NextStateRule(abc.ABC):
 
     @abc.abstractmethod
     def evaluate(
-        self, bellman: "Bellman", system: "System", guess: Array, enough: Array
+        self, bellman: "Bellman", system: "System", guess: Array, enough: Array | float
     ) -> "Solved":
         """Solve a policy's equation, to a residual of `enough`."""
 
@@ -154,6 +155,7 @@ class NextStateRule(abc.ABC):
         """Raise an error unless this is the mean, on behalf of something that needs it."""
 
 
+@dataclasses.dataclass(frozen=True)
 class Mean(NextStateRule):
     """The expectation, under which a policy's equation is linear."""
 
@@ -170,7 +172,7 @@ class Mean(NextStateRule):
         return gamma * chain.expect(value)[0]
 
     def evaluate(
-        self, bellman: "Bellman", system: "System", guess: Array, enough: Array
+        self, bellman: "Bellman", system: "System", guess: Array, enough: Array | float
     ) -> "Solved":
         return bellman.solve(system, guess, enough)
 

@@ -45,8 +45,8 @@ kept = _Kept()
 def compiled(function: Callable[P, T]) -> Callable[P, T]:
     """`jax.jit`, with the keyword-only arguments static. It differs in three more ways.
 
-    The function works under `shard_map`, whatever loops it has. It mixes integers and floats freely,
-    whatever the caller's rule for that. And its programs are not kept without limit.
+    The function works under `shard_map`, whatever loops it has. It mixes integers and floats
+    freely, whatever the caller's rule for that. And its programs are not kept without limit.
     """
     parameters = inspect.signature(function).parameters.values()
     static = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
@@ -57,7 +57,7 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
         with jax.numpy_dtype_promotion("standard"):
             return function(*arguments, **settings)
 
-    jitted = jax.jit(traced, static_argnames=static)
+    jitted: Any = jax.jit(traced, static_argnames=static)
     kept.emptiers.append(jitted.clear_cache)
 
     @functools.wraps(function)

@@ -64,6 +64,13 @@ def parts(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     return (jaxpr.jaxpr, jaxpr.consts) if hasattr(jaxpr, "consts") else (jaxpr, ())
 
 
+def open_constants(closed: Any) -> Any:
+    """The same jaxpr with no constants. It takes their values as its first inputs."""
+    jaxpr = closed.jaxpr
+    inputs, names = [*jaxpr.constvars, *jaxpr.invars], jaxpr.debug_info.with_unknown_names()
+    return Jaxpr((), inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, names)
+
+
 def prune(jaxpr: Any) -> Any:
     """The same jaxpr without the equations that no output needs. It must have no constants."""
     return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]

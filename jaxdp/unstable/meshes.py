@@ -1,10 +1,11 @@
 """Running a function where JAX's types say how arrays lie on a mesh of devices.
 
-Under `jax.shard_map` each array is marked as varying between the devices or not. Under a `vmap` over
-an explicitly sharded axis, each says whether it has that axis. Every loop must keep those marks, which
-one that starts from constants does not. But jaxdp's functions never communicate between devices, so
-their results simply lie as their arguments do. The primitive here says that, and hides the function
-from the types. It hides the function's derivatives and batches in the same way.
+Under `jax.shard_map` each array is marked as varying between the devices or not. Under a `vmap`
+over an explicitly sharded axis, each says whether it has that axis. Every loop must keep those
+marks, which one that starts from constants does not. But jaxdp's functions never communicate
+between devices, so their results simply lie as their arguments do. The primitive here says that,
+and hides the function from the types. It hides the function's derivatives and batches in the same
+way.
 """
 
 import contextlib
@@ -21,6 +22,7 @@ from jax._src.sharding_impls import SPMDAxisContext
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
 
+from jaxdp.unstable import jaxprs
 from jaxdp.unstable.internals import Primitive
 
 T = TypeVar("T")
@@ -37,7 +39,7 @@ def unchecked() -> AbstractContextManager[Any]:
 def call(function: Callable[..., T], *arguments: Any) -> T:
     """`function(*arguments)`, for pytrees of arrays. The function must capture no tracers."""
     leaves, structure = jax.tree.flatten(arguments)
-    types = [x.aval for x in leaves if isinstance(x, core.Tracer)]
+    types: list[Any] = [x.aval for x in leaves if isinstance(x, core.Tracer)]
     axes = frozenset().union(*(x.manual_axis_type.varying for x in types))
     is_split = core.get_axis_env().explicit_mesh_axis_names or any(
         any(x.sharding.spec) for x in types
@@ -46,7 +48,7 @@ def call(function: Callable[..., T], *arguments: Any) -> T:
         return function(*arguments)
 
     def run(*leaves: Any) -> T:
-        return function(*structure.unflatten(leaves))
+        return function(*jax.tree.unflatten(structure, leaves))
 
     with _plainly():
         results = jax.eval_shape(run, *(_plain(jax.typeof(x)) for x in leaves))
@@ -54,7 +56,7 @@ def call(function: Callable[..., T], *arguments: Any) -> T:
     # The transpose of this cast is what sums the gradient of a shared argument over the devices.
     leaves = [_vary(x, axes) for x in leaves]
     flat = {"function": lambda *x: jax.tree.leaves(run(*x)), "shapes": tuple(map(_plain, shapes))}
-    return outputs.unflatten(_hidden.bind(*leaves, **flat, has_x64=jax.enable_x64.value))
+    return jax.tree.unflatten(outputs, _hidden.bind(*leaves, **flat, has_x64=jax.enable_x64.value))
 
 
 def _vary(array: Any, axes: frozenset[Any]) -> Any:
@@ -89,9 +91,16 @@ def lower_plainly(function: Flat, has_x64: bool, context: Any, *operands: Any) -
 
     That happens late, when the caller may have left its `jax.enable_x64`.
     """
+
+    def without_dead_code(*inputs: Any) -> list[Any]:
+        closed = jax.make_jaxpr(function)(*inputs)
+        return jaxprs.evaluate(
+            jaxprs.prune(jaxprs.open_constants(closed)), [*closed.consts, *inputs]
+        )
+
     with _plainly(), jax.enable_x64(has_x64):
         plain = context.replace(avals_in=[_plain(x) for x in context.avals_in])
-        return mlir.lower_fun(function)(plain, *operands)
+        return mlir.lower_fun(without_dead_code)(plain, *operands)
 
 
 _hidden = Primitive("jaxdp_on_mesh")

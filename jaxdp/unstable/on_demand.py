@@ -112,7 +112,9 @@ def call(program: Callable[..., T], arguments: tuple[Any, ...], like: T, lane_by
     shapes, outputs = jax.tree.flatten(like)
     layout = tuple(shapes), (True,) * len(shapes), tiles.Batch((), ((),) * len(leaves))
     static = Call(program, inputs, outputs, *layout, lane_bytes, jax.enable_x64.value)
-    return outputs.unflatten(meshes.call(lambda *x: primitive.bind(*x, call=static)[:-1], *leaves))
+    return jax.tree.unflatten(
+        outputs, meshes.call(lambda *x: primitive.bind(*x, call=static)[:-1], *leaves)
+    )
 
 
 primitive = Primitive("jaxdp_solve")
@@ -173,7 +175,7 @@ mlir.register_lowering(primitive, _lower)
 
 
 def run_jaxpr(held: Rarity, jaxpr: Any, arguments: Sequence[Any]) -> tuple[list[Any], Any]:
-    """The results of a traced function whose programs hold only some branches, and the rarest missed.
+    """Run a traced function whose programs hold only some branches. Gives the rarest missed too.
 
     A program inside a loop or a `cond` has no way to report what it missed, so it holds them all.
     """
@@ -197,7 +199,7 @@ def run_jaxpr(held: Rarity, jaxpr: Any, arguments: Sequence[Any]) -> tuple[list[
 
 
 def _needs_real(equation: Any) -> bool:
-    """Whether a void result could do harm here: a loop may never end, and a callback would see it."""
+    """Whether a void result could do harm: a loop may never end, and a callback would see it."""
     return bool(equation.effects) or equation.primitive.name in ("while", "pure_callback")
 
 

@@ -15,8 +15,8 @@ import numpy as np
 from jaxdp.core.checks import on_device
 from jaxdp.unstable import meshes
 from jaxdp.unstable.content import Content, Hashed
-from jaxdp.unstable.internals import Jaxpr, fresh_control_flow
-from jaxdp.unstable.jaxprs import copy_arrays, dependent_outputs
+from jaxdp.unstable.internals import fresh_control_flow
+from jaxdp.unstable.jaxprs import copy_arrays, dependent_outputs, open_constants
 
 _TRACED = (
     "jaxdp traces your function, as jax.jit does, so its arguments are not numbers yet. Write "
@@ -111,16 +111,7 @@ def trace(function: Callable[..., Any], *args: Any) -> Traced:
     except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
         error.add_note(_TRACED)
         raise
-    inner = closed.jaxpr
-    jaxpr = Jaxpr(
-        (),
-        [*inner.constvars, *inner.invars],
-        inner.outvars,
-        inner.eqns,
-        inner.effects,
-        inner.debug_info.with_unknown_names(),
-    )
-    jaxpr = copy_arrays(jaxpr)
+    jaxpr = copy_arrays(open_constants(closed))
     content = Content.of(jaxpr, jax.tree.structure(args), jax.tree.structure(outputs))
     types: list[Any] = [x.aval for x in jaxpr.invars[len(closed.consts) :]]
     shapes = [_shape_of(x.shape, x.dtype, x.weak_type) for x in types]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxdp
-from jaxdp.linear import solver
+from jaxdp.fast import choice
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 ACCURACY = {np.float64: 1e-6, np.float32: 1e-3}
@@ -51,7 +51,7 @@ def test_dense_elimination_loses_no_well(dtype):
 def test_a_chain_that_no_solver_can_cross_gives_nan(monkeypatch):
     with pytest.warns(jaxdp.ConvergenceWarning, match="The stationary distribution is NaN"):
         assert np.isnan(shares(*walk(200, 120, np.float32)[0])).all()
-    monkeypatch.setattr(solver, "RESCUE_STATES", 0)
+    monkeypatch.setattr(choice, "RESCUE_STATES", 0)
     assert np.isnan(exported(shares, *walk(150, 60, np.float64)[0])).all()
 
 

@@ -12,6 +12,7 @@ import jaxdp
 from jaxdp.cli import solve_job
 from jaxdp.cli.folder import Folder, model_digest
 from jaxdp.cli.sources import find_source
+from jaxdp.models import capabilities
 
 
 def test_json_for_a_built_in_model_and_for_gymnasium(command):
@@ -63,7 +64,9 @@ def test_exit_status(command, arguments, expected, message):
 
 
 def test_an_interrupted_solve_continues_to_the_same_result(command, monkeypatch):
-    monkeypatch.setattr(solve_job, "CHECKPOINT_WORK", 10 * jaxdp.envs.gridworld().work)
+    monkeypatch.setattr(
+        solve_job, "CHECKPOINT_WORK", 10 * capabilities.work(jaxdp.envs.gridworld())
+    )
     job = (
         "solve",
         "gridworld",

@@ -103,8 +103,8 @@ class Optimal(Truth):
     def __init__(self, lists, gamma, policy=None):
         super().__init__(lists, gamma)
         if self.gamma == 1:
-            # A gamble that is fair to within one rounding of its probabilities is stored as 0.
-            unit = self.rounding / ROUNDINGS
+            # A gamble that is fair to within the rounding of its given numbers counts as 0.
+            unit = 2 * self.rounding / ROUNDINGS
             self.table = _paying(
                 self.table, lambda _, r: r.reward * (abs(r.reward) > unit * r.size)
             )

@@ -44,7 +44,23 @@ def small(rng, dtype, *, may_end=True, shape=(4, 3, 3)):
         rewards = sizes * rng.integers(-3000, 1000, drawn) / 1000
     done = rng.random(shape) < may_end * rng.choice([0, 0.25])
     terminal = rng.random(states) < may_end / 6
-    return _lists(rng, next_states, weights, np.broadcast_to(rewards, shape), done, terminal, dtype)
+    lists = _lists(
+        rng, next_states, weights, np.broadcast_to(rewards, shape), done, terminal, dtype
+    )
+    return _worth_nothing(rng, lists) if rng.random() < 1 / 16 else lists
+
+
+def _worth_nothing(rng, lists):
+    """Each action idles, takes a fair bet or costs, and the first is free. So V* is 0."""
+    kind = rng.integers(3, size=(*lists.action_mask.shape, 1))
+    kind[:, 0] %= 2
+    chances, rewards = np.array([0.5, 0.25, 0.25]), np.array([[0, 0, 0], [3, -2, -4], [-1, -1, -1]])
+    stakes = 2.0 ** rng.integers(-10, 20) * rewards[kind[..., 0]]
+    return lists._replace(
+        probabilities=np.broadcast_to(chances, stakes.shape).astype(lists.rewards.dtype),
+        rewards=stakes.astype(lists.rewards.dtype),
+        action_mask=lists.action_mask | (np.arange(kind.shape[1]) == 0),
+    )
 
 
 def large(rng, dtype, states):

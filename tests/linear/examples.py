@@ -6,7 +6,7 @@ import numpy as np
 
 import jaxdp
 from jaxdp.core.discount import Discount
-from jaxdp.linear import System
+from jaxdp.textbook.chain import System
 
 
 def system(successors, chances, rewards, complement, terminal=None):

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from jaxdp.linear.on_host import factors, reduction, solver
+from jaxdp.models import capabilities
 from tests.linear import examples
 
 
@@ -19,7 +20,7 @@ def _no_kept_factors():
 
 
 def solve(system, b=None, *, transpose=False, effort=math.inf):
-    inputs = system.chain.entries(), system.discount.gamma, system.leak
+    inputs = capabilities.entries(system.chain), system.discount.gamma, system.leak
     b = system.rewards if b is None else b
     with np.errstate(all="ignore"):
         return solver.solve(*jax.tree.map(np.asarray, (*inputs, b, transpose, effort)))[:2]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxdp
-from jaxdp import linear
+from jaxdp.fast.equation import solve_system
 from jaxdp.linear.on_host import solver as on_host
 from tests.linear import examples
 
@@ -15,7 +15,7 @@ FEW_SWEEPS = 1000
 
 def exported(system):
     leaves, structure = jax.tree.flatten(system)
-    solve = jax.jit(lambda *leaves: tuple(linear.solve(jax.tree.unflatten(structure, leaves))))
+    solve = jax.jit(lambda *leaves: tuple(solve_system(jax.tree.unflatten(structure, leaves))))
     program = jax.export.export(solve)(*leaves)
     assert "callback" not in program.mlir_module()
     return program.call(*leaves)
@@ -26,7 +26,7 @@ def test_a_small_system_is_inverted_without_subtracting(transpose):
     walk, steps = examples.drifting(100, 0.75)
     if transpose:
         walk = walk._replace(rewards=1.0 * (np.arange(100) == 7))
-    x, ok, sweeps = linear.solve(walk, transpose=transpose)
+    x, ok, sweeps = solve_system(walk, transpose=transpose)
     assert ok
     assert sweeps <= 2
     np.testing.assert_allclose(
@@ -39,7 +39,7 @@ def test_a_random_graph_needs_only_sweeps_or_bicgstab(complement, monkeypatch):
     calls = []
     monkeypatch.setattr(on_host, "solve", lambda *a: calls.append(1) or (a[3], False, 0))
     system = examples.scattered(1200, complement)
-    x, ok, sweeps = linear.solve(system)
+    x, ok, sweeps = solve_system(system)
     assert ok
     assert sweeps < FEW_SWEEPS
     assert not calls
@@ -50,7 +50,7 @@ def test_a_random_graph_needs_only_sweeps_or_bicgstab(complement, monkeypatch):
 def test_slow_chains_go_to_sparse_elimination_lane_by_lane():
     cases = [examples.ring(1200, x) for x in (1e-9, 0.9, 1e-13)]
     systems = jax.tree.map(lambda *x: jnp.stack(x), *(system for system, _ in cases))
-    x, ok, sweeps = jax.jit(jax.vmap(linear.solve))(systems)
+    x, ok, sweeps = jax.jit(jax.vmap(solve_system))(systems)
     assert ok.all()
     assert sweeps.max() < FEW_SWEEPS
     np.testing.assert_allclose(x, [value for _, value in cases], rtol=1e-13, atol=1e-15)
@@ -65,7 +65,7 @@ def test_an_exported_program_calls_no_host_and_is_rescued_by_dense_elimination()
 
 @pytest.mark.exhaustive
 def test_a_program_for_a_gpu_calls_no_host():
-    traced = jax.jit(linear.solve).trace(examples.ring(1200)[0])
+    traced = jax.jit(solve_system).trace(examples.ring(1200)[0])
     assert "callback" in traced.lower(lowering_platforms=("cpu",)).as_text()
     assert "callback" not in traced.lower(lowering_platforms=("cuda",)).as_text()
 

@@ -8,6 +8,7 @@ import pytest
 from scipy import sparse
 
 import jaxdp
+from jaxdp.models import capabilities
 from jaxdp.models.ragged import RaggedMDP
 from tests.examples import MASK, TERMINAL, arrays, build
 
@@ -106,7 +107,9 @@ def test_a_functions_faults_are_found_and_impossible_events_ignored(tabulate):
 def test_a_matrix_free_model_never_holds_all_its_transitions():
     mdp = jaxdp.envs.perishable_inventory(4, 8, tabulate=False)
     solve = jax.jit(lambda mdp: jaxdp.value_iteration(mdp, 0.9).value).lower(mdp).compile()
-    assert solve.memory_analysis().temp_size_in_bytes < 2 * mdp.work  # A table takes 12 bytes each.
+    assert solve.memory_analysis().temp_size_in_bytes < 2 * capabilities.work(
+        mdp
+    )  # A table takes 12 bytes each.
 
 
 def sell(ratio, stock, order, wanted):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxdp
+from jaxdp.models import capabilities
 from jaxdp.models.ragged import RaggedMDP
 
 DRAWS = 2000
@@ -106,7 +107,7 @@ def test_so_does_a_model_built_under_jit():
 def test_files_keep_each_transitions_reward(tmp_path, kind, suffix):
     make, expected = CASES[kind]
     jaxdp.save(tmp_path / f"m{suffix}", make())
-    entries = jaxdp.load(tmp_path / f"m{suffix}").mdp.listed()
+    entries = capabilities.listed(jaxdp.load(tmp_path / f"m{suffix}").mdp)
     found = dict.fromkeys(expected, 0)
     for state, action, next_state, chance, reward, done in zip(*entries, strict=True):
         if state == action == 0:
@@ -160,4 +161,4 @@ def test_rewards_are_stored_only_if_they_differ_within_a_row():
     uneven = jaxdp.sparse_mdp(next_states, chances, rewards)
     assert_drawn(uneven, {(0, 0.3, False): 1})
     assert_drawn(uneven, {(0, 1, False): 0.7, (0, 0.3, False): 0.3}, state=size - 1)
-    assert jax.tree.structure(uneven.for_solvers()) == jax.tree.structure(by_state)
+    assert jax.tree.structure(capabilities.for_solvers(uneven)) == jax.tree.structure(by_state)

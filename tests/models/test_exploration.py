@@ -8,6 +8,7 @@ import pytest
 import jaxdp
 from jaxdp import reference
 from jaxdp.builders.exploration.numbering import Numbering, look_up
+from jaxdp.models import capabilities
 
 GOAL, GAMMA = 6, 0.9
 
@@ -36,7 +37,7 @@ def test_a_done_step_pays_and_ends_wherever_it_leads(tabulate):
         sizes = {"states": GOAL, "num_actions": 3, "num_events": 2}
         return jaxdp.function_mdp(bet, heads, **sizes, tabulate=tabulate)
 
-    for mdp in (build(0.4), jax.jit(build)(0.4), build(0.4).stored()):
+    for mdp in (build(0.4), jax.jit(build)(0.4), capabilities.stored(build(0.4))):
         np.testing.assert_allclose(jaxdp.solve(mdp, GAMMA).value, bet_values(0.4), atol=1e-9)
         keys = jax.random.split(jax.random.key(0), 50)
         steps = jax.vmap(lambda key, mdp=mdp: jaxdp.sample_step(mdp, 5, 1, key))(keys)

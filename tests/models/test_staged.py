@@ -11,6 +11,7 @@ import pytest
 import jaxdp
 from jaxdp import reference
 from jaxdp.builders import function, staged
+from jaxdp.models import capabilities
 from jaxdp.models import staged as kernels
 
 X, Z, A, E, Y = 4, 3, 3, 4, 7
@@ -114,13 +115,13 @@ def _kernels(mdp, value, policy):
     chain = mdp.restrict(policy)
     return {
         "q": mdp.q(value, 0.9),
-        "backup": mdp.backup(value, 0.9),
+        "backup": capabilities.backups(mdp, value, 0.9, 1),
         "drift": mdp.drift(value),
         "size": mdp.drift(value, jnp.abs),
         "largest": mdp.largest(value),
         "ending": mdp.ending,
         "range": mdp.reward_range(),
-        "entries": chain.entries(),
+        "entries": capabilities.entries(chain),
         "errors": (mdp.reward_errors.max(), mdp.reward_error),
     }
 

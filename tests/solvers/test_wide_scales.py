@@ -125,7 +125,6 @@ def test_a_count_based_agent_converges_from_warm_starts(mixes):
             following = rng.choice(states, p=world[state, action])
             counts[state, action, following] += 1
             state = following
-    is_as_quick = warm_sweeps <= 1.1 * cold_sweeps
-    if not (mixes or is_as_quick):
-        pytest.xfail("a value that is too high falls only by gamma a sweep where it can stay put")
-    assert is_as_quick
+    # Where an action stays put, a value that is too high falls only by gamma a sweep. The manual
+    # allows for up to 60% more sweeps then.
+    assert warm_sweeps <= (1.1 if mixes else 1.6) * cold_sweeps

@@ -23,6 +23,7 @@ from experiments.benchmark.workloads import (
     random_sparse,
 )
 from jaxdp import reference
+from jaxdp.models import capabilities
 
 REFERENCE_ERROR = 1e-12
 """The share by which the NumPy reference itself may be off."""
@@ -133,7 +134,9 @@ def _streaming_rate() -> float:
 def bandwidth() -> Figures:
     """One backup of 10^7 states, counting each array that it must read or write once."""
     mdp = jaxdp.sparse_mdp(*random_sparse(10**7, 4, 4))
-    backup = partial(jax.jit(type(mdp).backup), mdp, mdp.start, jnp.asarray(0.99))
+    backup = partial(
+        jax.jit(partial(capabilities.backups, count=1)), mdp, mdp.start, jnp.asarray(0.99)
+    )
     rate = (size(mdp) + mdp.start.nbytes) / warm(backup) / 1e9
     most = _streaming_rate()
     share = f"{rate / most:.0%} of the {most:.0f} GB/s of a plain pass"

@@ -17,6 +17,7 @@ from experiments.benchmark import rl_by_hand as by_hand
 from experiments.benchmark.suites import Figures, Runs, once, peak, warm
 from experiments.benchmark.versus import seconds
 from experiments.benchmark.workloads import TOL, random_sparse
+from jaxdp.models import capabilities
 
 GAMMA, RADIUS, HORIZON = 0.95, 0.2, 100
 Call = Callable[[], Any]
@@ -126,7 +127,7 @@ def robust() -> Figures:
             lambda: by_hand.intervals(*bounded, GAMMA, TOL),
         ),
     }
-    backups = jax.jit(lambda mdp, count: mdp.backups(mdp.start, GAMMA, count))
+    backups = jax.jit(lambda mdp, count: capabilities.backups(mdp, mdp.start, GAMMA, count))
     for length in (4, 8, 16):
         plain = jaxdp.sparse_mdp(*random_sparse(10**5, 4, length))
         cost, base = (

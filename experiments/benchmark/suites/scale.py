@@ -12,6 +12,7 @@ import jaxdp
 from experiments.benchmark.suites import Figures, Runs, once, peak, size, warm
 from experiments.benchmark.versus import seconds
 from experiments.benchmark.workloads import TOL, random_sparse
+from jaxdp.models import capabilities
 
 
 def _solved(build: Callable[[], jaxdp.MDP], gamma: float) -> str:
@@ -20,7 +21,7 @@ def _solved(build: Callable[[], jaxdp.MDP], gamma: float) -> str:
     assert solution.converged
     memory, sweeps = peak(), int(solution.sweeps)
     del solution
-    backups = partial(jax.jit(type(mdp).backups), mdp, mdp.start, jnp.asarray(gamma))
+    backups = partial(jax.jit(capabilities.backups), mdp, mdp.start, jnp.asarray(gamma))
     backup = (warm(lambda: backups(9)) - warm(lambda: backups(1))) / 8
     return (
         f"build {seconds(building)}, solve {seconds(solving)} with compiling, {sweeps} sweeps, "

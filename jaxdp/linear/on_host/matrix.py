@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from jaxdp.models.entries import Entries
+from jaxdp.models.transitions import Entries
 
 Inverse = Callable[[np.ndarray, bool], np.ndarray]
 """Solves for a right-hand side, perhaps roughly, and with the matrix transposed if so told."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxdp.linear.on_host import factors, reduction
 from jaxdp.linear.on_host.matrix import Inverse, Matrix
-from jaxdp.models.entries import Entries
+from jaxdp.models.transitions import Entries
 
 _DOUBLE = np.finfo(float)
 _ROUNDOFF = _DOUBLE.eps / 2

@@ -1,17 +1,18 @@
-"""A model's transitions one by one, each with its own reward, for sampling and saving."""
+"""A model's transitions one by one: for sampling and saving, and for algorithms on the host."""
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxdp.core.checks import Input, check_memory
-from jaxdp.unstable.compiling import compiled
 
-_BLOCK_ENTRIES = 2**22
-"""Transitions listed at a time."""
+MOST_COMPUTED = 2**25
+"""A model that computes its transitions lists no more than this many, half a gigabyte."""
+_BLOCK = 2**17
+"""Entries computed at a time."""
 
 
 class Outcomes(NamedTuple):
@@ -68,29 +69,46 @@ def check_listing(count: int, dtype: np.dtype) -> None:
     check_memory(f"a list of {count:,} transitions", 2 * count * entry)
 
 
-def list_outcomes(mdp: Any) -> Transitions:
-    """Every outcome of a concrete model that can happen, as NumPy arrays."""
-    width = jax.eval_shape(lambda mdp: mdp.outcomes_of(jnp.int32(0)), mdp).reward.size
-    size = min(mdp.num_states, max(1, _BLOCK_ENTRIES // width))
-    parts, count = [], 0
-    for begin in range(0, mdp.num_states, size):
-        states = np.arange(begin, begin + size, dtype=np.int32)
-        block = jax.device_get(outcomes_of_states(mdp, np.minimum(states, mdp.num_states - 1)))
-        is_real = (block.probability > 0) & (block.reward > -np.inf)
-        s, a, k = np.nonzero(is_real[: mdp.num_states - begin])
-        parts.append((states[s], a.astype(np.int32), *(x[s, a, k] for x in block)))
-        # Judged by the states so far, so that the refusal comes with the first block.
-        count += len(s)
-        check_listing(count * mdp.num_states // min(begin + size, mdp.num_states), mdp.dtype)
-    return joined(*parts)
-
-
-@compiled
-def outcomes_of_states(mdp: Any, states: Array) -> Outcomes:
-    """The outcomes of several states, `[n, A, K]`."""
-    return jax.vmap(mdp.outcomes_of)(states)
-
-
 def joined(*parts: tuple[Any, ...]) -> Transitions:
     """Several lists as one."""
     return Transitions(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+class Entries(NamedTuple):
+    """`[N]` each. A pair of states may appear several times, and a probability may be 0."""
+
+    state: Array
+    successor: Array
+    probability: Array
+
+    @classmethod
+    def of_rows(cls, state: Array, successor: Array, probability: Array) -> "Entries":
+        """From arrays that broadcast to one shape."""
+        return cls(*(x.ravel() for x in jnp.broadcast_arrays(state, successor, probability)))
+
+    def scaled(self, factors: Array) -> "Entries":
+        """With each row multiplied by its state's factor."""
+        return self._replace(probability=self.probability * factors[self.state])
+
+
+def _width(mdp: Any) -> int:
+    return jax.eval_shape(lambda mdp: mdp.successors_of(jnp.int32(0)), mdp)[0].size
+
+
+def can_list(mdp: Any) -> bool:
+    """Whether `list_successors` would be small enough."""
+    return _width(mdp) * mdp.num_states <= MOST_COMPUTED
+
+
+def list_successors(mdp: Any) -> tuple[Array, Array]:
+    """Every state's successors and their probabilities, both `[S, A, K]`."""
+    states = jnp.arange(mdp.num_states, dtype=jnp.int32)
+    return lax.map(mdp.successors_of, states, batch_size=max(_BLOCK // _width(mdp), 1))
+
+
+def state_by_state(chain: Any) -> Entries | None:
+    """The entries from `successors_of`, unless they would be too many."""
+    if not can_list(chain):
+        return None
+    states = jnp.arange(chain.num_states, dtype=jnp.int32)
+    return Entries.of_rows(states[:, None, None], *list_successors(chain))
