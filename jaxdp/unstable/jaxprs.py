@@ -36,6 +36,7 @@ _BODY_OF_CALL = {
     "closed_call": "call_jaxpr",
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
 }
 """The primitives that only call a jaxpr on their inputs, and the parameter that holds it."""
 

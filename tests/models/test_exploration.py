@@ -171,6 +171,15 @@ def test_a_rare_integer_draw_is_refused_in_a_model_of_one_state():
             jaxdp.explore(step, jax.random.key(seed), start=0, num_actions=1)
 
 
+def test_a_draw_that_matters_only_deep_in_a_wide_search_is_refused():
+    def step(_, x, action, event):
+        slips = (x == 3000) & jax.random.bernoulli(jax.random.key(0), 1e-4)
+        return 1.0, 2 * x + action, 1.0 * slips, x >= 2048
+
+    with pytest.raises(ValueError, match="depends on random numbers at state 3000"):
+        jaxdp.explore(step, start=1, num_actions=2)
+
+
 def sell(params, stock, action, event):
     assert (stock.dtype, action.dtype, event.dtype) == (np.int16, np.int32, np.int32)
     left = stock - jnp.asarray([1, 2], np.int16)[params["lot"]]

@@ -317,8 +317,11 @@ def find_model(
     """Search from the starts in `found`, which have these chances, and check the result."""
     with progress_bar("states", None, show=progress, delay=_QUIET_SECONDS) as bar:
         given = search(simulator, found, limits, merges, bar)
-        bar.set_postfix_str("all found", refresh=False)
+        bar.set_postfix_str("all found, now checking", refresh=False)
+        bar.update(0)
+        simulator.finish_checks()
         check_identity(simulator, found, given)
+        simulator.finish_checks()
     return sparse_mdp(
         given.next_states,
         given.probabilities,

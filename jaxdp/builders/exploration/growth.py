@@ -31,17 +31,16 @@ def find_continuous(parts: Parts) -> str:
 
 
 def find_growing(parts: Parts) -> str:
-    """Name the number that, in the newer half of the states, most often leaves its older range."""
-    most, cause = 0, ""
+    """Name a number that in most of the newer states is beyond its range in the older ones."""
+    most, cause = 0.5, ""
     for name, part in parts.items():
         if len(part) > 1 and part.size:
             older, newer = np.array_split(part.reshape(len(part), -1), 2)
-            counts = np.count_nonzero(
-                (newer > older.max(0)[None]) | (newer < older.min(0)[None]), 0
-            )
-            if counts.max() > most:
-                most, entry = counts.max(), _name_entry(name, part, counts.argmax())
-                cause = f"{entry} keeps growing, now at {newer[-1, counts.argmax()]}"
+            trends = {"growing": newer > older.max(0)[None], "falling": newer < older.min(0)[None]}
+            for trend, is_beyond in trends.items():
+                if (shares := is_beyond.mean(0)).max() > most:
+                    most, entry = shares.max(), _name_entry(name, part, shares.argmax())
+                    cause = f"{entry} keeps {trend}, now at {newer[-1, shares.argmax()]}"
     return cause
 
 

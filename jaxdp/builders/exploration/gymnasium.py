@@ -186,6 +186,9 @@ class _Copier:
     def block_size(self, waiting: int) -> int:
         return min(waiting, _BLOCK_STATES)
 
+    def finish_checks(self) -> None:
+        """`expand` puts none off."""
+
     def terminal(self, states: np.ndarray) -> np.ndarray:
         return np.zeros(len(states), bool)
 

@@ -25,7 +25,7 @@ from jaxdp.unstable.tracing import trace
 
 START_SAMPLES = 2**12
 """A random start is estimated from this many resets, which gives each chance to within 0.02."""
-_MOST_WORDS = 2**25
+_MOST_WORDS = 2**24
 """By default the states may fill this many 32-bit words. The search then stays under a gigabyte."""
 
 
@@ -55,7 +55,7 @@ def explore_gymnax(
         horizon: as in `explore`.
         seed: from which the keys of the samples and the resets are made.
         max_states: the search stops with an error once it has found more. By default it stops at
-            128 MB of states, or as soon as they look continuous.
+            64 MB of states, or as soon as they look continuous.
         progress: as in `explore`.
     """
     if not hasattr(type(env), "step_env"):

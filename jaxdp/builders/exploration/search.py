@@ -52,6 +52,9 @@ class Simulator(Protocol):
     def expand(self, states: np.ndarray) -> Expansion:
         """Take every action in at most `block_size` states."""
 
+    def finish_checks(self) -> None:
+        """Make any checks that `expand` has put off."""
+
     def terminal(self, states: np.ndarray) -> np.ndarray:
         """Which of these states are terminal."""
 

@@ -8,12 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxdp.builders.exploration.growth import Parts, name_parts
 from jaxdp.builders.exploration.numbering import Packing, describe_state
 from jaxdp.builders.exploration.search import Expansion
 from jaxdp.builders.function import precision_of
+from jaxdp.builders.rows import Given
 from jaxdp.builders.steps import (
     Function,
     Names,
@@ -78,8 +79,6 @@ class PackedStep:
                 can_happen & done,
             )
 
-        if not self.checks_draws:
-            return jnp.bool_(False)
         return changes_with_draws(self.step.function, (params, state, action, event), outcome)
 
 
@@ -116,20 +115,17 @@ def pack_states(packed: PackedStep, states: Any) -> tuple[Array, Array, Array]:
 
 
 @jax.jit
-def _expand(packed: PackedStep, params: Any, block: Array) -> Any:
+def _expand(packed: PackedStep, params: Any, block: Array, checks_draws: bool) -> Any:
     """The results and choices of a block of states, with flags for the transitions' faults."""
 
     def transition(*args: Any) -> Any:
         results = packed.step.result(params, *args)
         words, key, is_exact = packed.words(results.next_state, "next_state")
         done = jnp.bool_(False) if results.done is None else results.done
-        key = None if packed.identify is None else key
-        return (
-            results._replace(next_state=words, done=done),
-            key,
-            is_exact,
-            packed.is_random(params, *args),
-        )
+        key, is_random = None if packed.identify is None else key, jnp.bool_(False)
+        if packed.checks_draws:
+            is_random = lax.cond(checks_draws, packed.is_random, lambda *_: False, params, *args)
+        return results._replace(next_state=words, done=done), key, is_exact, is_random
 
     return packed.step.table(params, packed.packing.unpack(block), transition)
 
@@ -139,17 +135,20 @@ class JaxSimulator:
 
     def __init__(self, packed: PackedStep, params: Any) -> None:
         self.packed, self.params = packed, params
-        step = packed.step
-        self.dtype = precision_of(step, params)
-        width = step.num_actions * step.num_events * packed.packing.width
-        self.sizes = [max(1, words // width) for words in _BLOCK_WORDS]
+        self.dtype = precision_of(packed.step, params)
+        width = packed.step.num_actions * packed.step.num_events * packed.packing.width
+        self.sizes = [words // width for words in _BLOCK_WORDS if words >= width] or [1]
+        self.unchecked: list[np.ndarray] = []
+        """Large blocks whose draws are still to be checked. That takes dozens of times as long as
+        expanding them, which would be wasted on a search that proves too large."""
 
     def block_size(self, waiting: int) -> int:
         return max(size for size in self.sizes if size <= 4 * waiting or size == self.sizes[0])
 
-    def _run(self, states: np.ndarray) -> Any:
+    def _run(self, states: np.ndarray, checks_draws: bool) -> Any:
         size = min(size for size in self.sizes if size >= len(states))
-        results = _expand(self.packed, self.params, states.take(np.arange(size), 0, mode="clip"))
+        block = states.take(np.arange(size), 0, mode="clip")
+        results = _expand(self.packed, self.params, block, checks_draws)
         return jax.tree.map(lambda x: np.asarray(x)[: len(states)], results)
 
     def terminal(self, states: np.ndarray) -> np.ndarray:
@@ -157,47 +156,59 @@ class JaxSimulator:
             return np.zeros(len(states), bool)
         size = self.block_size(len(states))
         blocks = np.split(states, range(size, len(states), size))
-        return np.concatenate([self._run(block)[1].terminal for block in blocks])
+        return np.concatenate([self._run(block, False)[1].terminal for block in blocks])
+
+    def expand(self, states: np.ndarray) -> Expansion:
+        postpones = self.packed.checks_draws and len(states) > self.sizes[0]
+        if postpones:
+            self.unchecked.append(states.copy())
+        return self._expand(states, checks_draws=not postpones)
+
+    def finish_checks(self) -> None:
+        while self.unchecked:
+            self._expand(self.unchecked.pop(0), checks_draws=True)
 
     @np.errstate(invalid="ignore", over="ignore")  # Pairs that are not used may compute anything.
-    def expand(self, states: np.ndarray) -> Expansion:
-        (results, keys, is_exact, is_random), choices = self._run(states)
+    def _expand(self, states: np.ndarray, checks_draws: bool) -> Expansion:
+        (results, keys, is_exact, is_random), choices = self._run(states, checks_draws)
 
         def describe(state: int, action: int | None = None) -> str:
             row = "" if action is None else f", action {action}"
             return f"state {self.describe(states[state])}{row}"
 
         given = as_given(results, choices, self.dtype, pays_by_event=True)
-        chances, has_odd_rewards = given.probabilities, not np.isfinite(given.rewards).all()
-        if has_odd_rewards:
-            given = given._replace(mask=given.mask & ~(given.rewards == -np.inf).any(-1))
-        used = given.mask & ~given.terminal[:, None]
         # All rows are checked in the end, when the model is built. A block that looks wrong is
         # checked now, so that the message can name the state as the user knows it.
-        is_off = ~(abs(np.einsum("sae->sa", chances) - 1) <= sum_tolerance(chances.shape[-1]))
-        if (
-            has_odd_rewards
-            or (is_off & used).any()
-            or (chances < 0).any()
-            or not given.mask.any(1).all()
-        ):
+        if _looks_wrong(given):
             check_given(given._replace(next_states=None), Names(), describe, num_states=0)
-
+            given = given._replace(mask=given.mask & ~(given.rewards == -np.inf).any(-1))
         expansion, require = Expansion(given, keys), Checks().require
         if not is_exact.all():
-            is_unused = ~expansion.possible | given.done
-            require(
-                is_exact | is_unused, lambda s, a, _: f"next_state holds NaN at {describe(s, a)}"
-            )
-        require(~(is_random & used[..., None]), lambda s, a, _: describe_random(describe(s, a)))
+            is_fine = is_exact | ~expansion.possible | given.done
+            require(is_fine, lambda s, a, _: f"next_state holds NaN at {describe(s, a)}")
+        if is_random.any():
+            is_fine = ~is_random.any(-1) | ~given.mask | given.terminal[:, None]
+            require(is_fine, lambda s, a: describe_random(describe(s, a)))
         return expansion
 
     def describe(self, state: np.ndarray) -> str:
         return describe_state(self.packed.packing.unpack(state))
 
     def parts(self, keys: np.ndarray) -> Parts:
-        name = "state" if self.packed.identify is None else "identify(state)"
-        return name_parts(name, self.packed.key_packing.unpack(keys))
+        identities = self.packed.key_packing.unpack(keys)
+        # Where `identify` only blanks some fields of the state, the others keep their names.
+        has_fields = dataclasses.is_dataclass(identities) or isinstance(identities, dict)
+        is_state = has_fields and type(identities) is type(self.packed.packing.like)
+        name = "state" if is_state or self.packed.identify is None else "identify(state)"
+        return name_parts(name, identities)
+
+
+def _looks_wrong(given: Given) -> bool:
+    """A quick test that every faulty block fails, as do those with a reward of `-inf`."""
+    chances, used = given.probabilities, given.mask & ~given.terminal[:, None]
+    sums_to_one = abs(np.einsum("sae->sa", chances) - 1) <= sum_tolerance(chances.shape[-1])
+    is_sound = (sums_to_one | ~used).all() and (chances >= 0).all() and given.mask.any(1).all()
+    return not (is_sound and np.isfinite(given.rewards).all())
 
 
 def describe_random(where: str) -> str:
