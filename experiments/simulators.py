@@ -59,12 +59,13 @@ def explore_navix(env: Any, first: Any) -> jaxdp.Exploration:
 
 def explore_minigrid(env: Any) -> jaxdp.GymnasiumExploration:
     """The model of one layout in which the goal pays 1, so that no reward reads the counter."""
-    env = gymnasium.wrappers.TransformReward(env, np.sign)
+    env = gymnasium.wrappers.TransformReward(env, np.sign)  # type: ignore[arg-type]
     return jaxdp.explore_gymnasium(env, lambda env: env.unwrapped.hash())
 
 
 def measure(name: str) -> str:
     """One row of the table."""
+    search: Any
     if name == NAVIX:
         env = navix.make(name)
         search = functools.partial(explore_navix, env, env.reset(jax.random.PRNGKey(0)))

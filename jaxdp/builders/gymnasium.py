@@ -82,7 +82,7 @@ def _entry(state: int, action: int, outcome: Any) -> tuple[Any, ...]:
 
 
 def _described_by_table(env: Any) -> Any:
-    """The unwrapped environment, if its table is the whole truth."""
+    """The unwrapped environment. It is refused if its steps may differ from its table."""
     core = getattr(env, "unwrapped", env)
     name = getattr(getattr(core, "spec", None), "id", type(core).__name__)
     if not isinstance(getattr(core, "P", None), Mapping | Sequence):
@@ -143,13 +143,17 @@ def _is_gymnasiums(owner: Any, names: Collection[str] | None = None) -> bool:
 
 def _is_neutral(wrapper: Any, method: str) -> bool:
     """Whether a wrapper's method does no more than pass on or relabel observations."""
-    # Of Gymnasium's wrappers only Atari's moves the start, and its `step` is not neutral either.
+    # Any of Gymnasium's own wrappers may define `reset`. Only the one for Atari moves the start,
+    # and that is refused for its `step` anyway.
     names = {*_NEUTRAL_WRAPPERS, "Wrapper", "ObservationWrapper"} if method == "step" else None
     return all(_is_gymnasiums(owner, names) for owner in _owners(wrapper, method)[:1])
 
 
 def _overrider(core: Any, method: str) -> str | None:
-    """The name of what replaces a working method, which the table was written to describe."""
+    """The name of a subclass that overrides this method, if a base class also implements it.
+
+    The table was written to describe the base class, and may not describe the subclass.
+    """
     owners = [
         owner
         for owner in _owners(core, method)

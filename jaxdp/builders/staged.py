@@ -271,7 +271,7 @@ def _assemble(
     checks: Checks, start: Input, decision: _Decision, rows: Any, exogenous: Exogenous | None
 ) -> MDP:
     """A model from its checked stages. `rows` is the chance, as one action for each afterstate."""
-    error = np.zeros((), start.dtype)
+    error: Input = np.zeros((), start.dtype)
     if rows is not None:
         numbers = decision.least, decision.most, rows.rewards, rows.reward_error
         error = (_traced_error if is_traced(numbers) else _reward_error)(*numbers)

@@ -6,7 +6,7 @@ failed, so those states are then checked again by NumPy for the message.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -24,6 +24,8 @@ SMALL_ENTRIES = 2**18
 """NumPy checks this many transitions in 20 ms. Compiling the checks takes 20 times as long."""
 
 Function = Callable[..., Any]
+Functions = tuple[Function, Function | None, Function | None]
+"""A user's step, feasible and terminal."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,25 +61,23 @@ def check_space(name: str, extent: Any) -> Space:
 
 
 def trace_numbered(
-    functions: tuple[Function, Function | None, Function | None],
+    functions: Functions,
     params: Any,
     sizes: tuple[int, int],
     states: Space,
     targets: Space,
     name: str = "step",
 ) -> NumberedStep:
-    """Trace `(step, feasible, terminal)` on JAX's default integers. `sizes` is `(A, E)`."""
+    """Trace the functions on JAX's default integers. `sizes` is `(A, E)`."""
     index = jax.ShapeDtypeStruct((), jax.dtypes.canonicalize_dtype(np.int64))
-    traces = trace_functions(*functions, params, index.update(shape=np.shape(states.extent)), index)
+    traces = trace_functions(functions, params, index.update(shape=np.shape(states.extent)), index)
     shapes = {"probability": (), "next_state": np.shape(targets.extent), "reward": ()}
     check_results(name, traces[0].program.outputs, shapes)
     return NumberedStep(*traces, *sizes, states, targets)
 
 
 def trace_functions(
-    step: Function,
-    feasible: Function | None,
-    terminal: Function | None,
+    functions: Functions,
     params: Any,
     state: Any,
     index: jax.ShapeDtypeStruct,
@@ -90,11 +90,12 @@ def trace_functions(
             raise ValueError("terminal and feasible must each return one boolean")
         return traced
 
+    step, feasible, terminal = functions
     traced = trace(step, params, state, index, index)
     return traced, trace_test(feasible, state, index), trace_test(terminal, state)
 
 
-def check_results(name: str, results: Any, shapes: dict[str, tuple[int, ...] | None]) -> None:
+def check_results(name: str, results: Any, shapes: Mapping[str, tuple[int, ...] | None]) -> None:
     """Require results of these names and shapes, and optionally `done`. None allows any shape."""
     wanted = f"{name} must return ({', '.join(shapes)})"
     if not isinstance(results, Sequence) or len(results) - len(shapes) not in (0, 1):

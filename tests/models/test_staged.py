@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -229,6 +230,16 @@ def test_a_saved_model_is_the_same(storage, suffix, tmp_path):
     live = ~t["terminal"]
     for found, expected in zip(jaxdp.to_dense(loaded), multiplied(t), strict=True):
         np.testing.assert_allclose(found[live], expected[live], atol=1e-13)
+
+
+def test_a_staged_file_of_format_1_still_opens():
+    """A unit costs 2, and sells with chance 3/4 for 3 plus an exogenous 0 or 1."""
+    mdp = jaxdp.load(Path(__file__).parents[1] / "files" / "format_1" / "staged.npz").mdp
+    transitions, rewards = jaxdp.to_dense(mdp)
+    assert rewards.tolist() == [[0, 0.25], [0, 1], [2.25, -np.inf], [3, -np.inf]]
+    np.testing.assert_allclose(
+        transitions[:2, 1], np.kron([0.75, 0.25], [[0.5, 0.5], [0.25, 0.75]])
+    )
 
 
 def _changed(name, index, number):

@@ -22,7 +22,14 @@ from jaxdp.builders.exploration.simulator import (
 )
 from jaxdp.builders.function import StepFunction, check_function_size, from_step, precision_of
 from jaxdp.builders.sparse import sparse_mdp
-from jaxdp.builders.steps import Function, Names, check_results, trace_functions, trace_numbered
+from jaxdp.builders.steps import (
+    Function,
+    Functions,
+    Names,
+    check_results,
+    trace_functions,
+    trace_numbered,
+)
 from jaxdp.core.checks import (
     MAX_STATES,
     Checks,
@@ -67,8 +74,8 @@ class Exploration:
     slots: Input
     depths: Input
     packed: PackedStep
-    functions: Any = dataclasses.field(metadata=STATIC)
-    """The user's step, feasible and terminal, for parameters that the traces cannot take."""
+    functions: Functions = dataclasses.field(metadata=STATIC)
+    """Kept for a `rebuild` with parameters of other types than the traces take."""
     horizon: int | None = dataclasses.field(metadata=STATIC)
     notes: tuple[str, ...] = dataclasses.field(metadata=STATIC)
 
@@ -155,7 +162,7 @@ class Exploration:
                 f"params have other types than those given to explore, {like}, so step must be "
                 "traced again, but what it reads has changed since. Explore again"
             )
-        traces = trace_functions(*self.functions, params, packed.packing.like, INDEX)
+        traces = trace_functions(self.functions, params, packed.packing.like, INDEX)
         return dataclasses.replace(packed, step=Step(*traces, *sizes)), params
 
     def __repr__(self) -> str:
@@ -263,7 +270,7 @@ def explore(
 
 
 def explore_functions(
-    functions: tuple[Function, Function | None, Function | None],
+    functions: Functions,
     params: Any,
     starts: tuple[Any, Input],
     sizes: tuple[int, int],
@@ -275,7 +282,7 @@ def explore_functions(
     check_keys: bool,
     progress: bool,
 ) -> Exploration:
-    """`explore`, for `(step, feasible, terminal)`, checked starts and the sizes `(A, E)`."""
+    """`explore`, with checked starts and limits. `sizes` is `(A, E)`."""
     notes = describe_horizon(limits.horizon)
     if samples is not None:
         if sizes[1] != 1:

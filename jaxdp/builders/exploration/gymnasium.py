@@ -131,11 +131,11 @@ class _Snapshot:
                 env = copy.deepcopy(self.env, objects)
             except (pickle.PicklingError, TypeError, copy.Error) as error:
                 raise ValueError(f"env cannot be copied, which the search needs: {error}") from None
-        return env, [x for x in objects.values() if _is_generator(type(x))]
+        return env, [x for x in objects.values() if _is_generator(x.__class__)]
 
 
 @functools.lru_cache
-def _is_generator(kind: type) -> bool:
+def _is_generator(kind: Any) -> bool:
     return issubclass(kind, np.random.BitGenerator | random.Random)
 
 
@@ -298,7 +298,7 @@ def _generator_states(generators: list[Any]) -> bytes:
 
 def _global_generator_states() -> tuple[Any, ...]:
     """Those of Python's and NumPy's global generators, which no copy takes along."""
-    return random.getstate(), _generator_states([np.random.get_bit_generator()])
+    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
 
 
 def _reseed(generator: Any, trial: int, seed: int) -> None:

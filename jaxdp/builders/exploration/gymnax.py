@@ -73,11 +73,11 @@ def explore_gymnax(
         )
     sizes = check_count("the number of actions", space.n), 1
 
-    states, chances = check_starts(None, starts) if starts else _reset(env, params, seed)
+    states, chances = _reset(env, params, seed) if starts is None else check_starts(None, starts)
     packing = Packing.of_stacked(states)
     step = functools.partial(_step, env, _action_type(env, params, packing.like))
     is_read = _find_read(step, params, packing)
-    # The key is fixed only where the search proves that it does not matter.
+    # Without samples the step gets one fixed key, and the search checks that it does not matter.
     functions = functools.partial(_step_read_parts, env, step, is_read, samples is None), None, None
 
     def identify(state: Any) -> Any:

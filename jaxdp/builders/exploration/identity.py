@@ -84,7 +84,7 @@ class _Checker:
             return "the episode is over" if given.terminal[s] else f"the actions are {actions}"
 
         other_actions = (true.mask != model.mask).any(1) & ~true.terminal
-        for s in np.flatnonzero((true.terminal != model.terminal) | other_actions):
+        for s in np.flatnonzero((true.terminal != model.terminal) | other_actions).tolist():
             self._refuse(states[s], numbers[s], steps[s], describe(true, s), describe(model, s))
 
     def _first_difference(self, true: _Rows, model: _Rows) -> tuple[int, int, int] | None:

@@ -16,7 +16,7 @@ from jaxdp.builders.exploration.search import Expansion
 from jaxdp.builders.function import precision_of
 from jaxdp.builders.rows import Given
 from jaxdp.builders.steps import (
-    Function,
+    Functions,
     Names,
     as_given,
     check_given,
@@ -90,14 +90,14 @@ def find_dependence(traced: Traced, arguments: Sequence[int]) -> np.ndarray:
 
 
 def trace_step(
-    functions: tuple[Function, Function | None, Function | None],
+    functions: Functions,
     params: Any,
     packing: Packing,
     sizes: tuple[int, int],
 ) -> tuple[Step, Packing]:
-    """Trace `(step, feasible, terminal)`. Widen the state's types if a successor needs that."""
+    """Trace the functions. Widen the state's types if a successor needs that."""
     while True:
-        traces = trace_functions(*functions, params, packing.like, INDEX)
+        traces = trace_functions(functions, params, packing.like, INDEX)
         results = traces[0].program.outputs
         check_results("step", results, {"probability": (), "next_state": None, "reward": ()})
         found = jax.eval_shape(functools.partial(packing.leaves, name="next_state"), results[1])
@@ -122,10 +122,11 @@ def _expand(packed: PackedStep, params: Any, block: Array, checks_draws: bool) -
         results = packed.step.result(params, *args)
         words, key, is_exact = packed.words(results.next_state, "next_state")
         done = jnp.bool_(False) if results.done is None else results.done
-        key, is_random = None if packed.identify is None else key, jnp.bool_(False)
+        is_random = jnp.bool_(False)
         if packed.checks_draws:
             is_random = lax.cond(checks_draws, packed.is_random, lambda *_: False, params, *args)
-        return results._replace(next_state=words, done=done), key, is_exact, is_random
+        results = results._replace(next_state=words, done=done)
+        return results, None if packed.identify is None else key, is_exact, is_random
 
     return packed.step.table(params, packed.packing.unpack(block), transition)
 
