@@ -45,7 +45,7 @@ def draws_without_last_argument(traced: Traced) -> bool:
             if (body := jaxprs.called(equation)) is not None:
                 return find(body, marks)
             if not any(marks):
-                found.extend(x for x in jaxprs.within(equation) if x.primitive.name in _SOURCES)
+                found.extend(filter(_makes_numbers, jaxprs.within(equation)))
             return [any(marks)] * len(equation.outvars)
 
         return jaxprs.evaluate(jaxpr, marks, apply, constant=lambda _: False)
@@ -56,8 +56,11 @@ def draws_without_last_argument(traced: Traced) -> bool:
     return bool(found)
 
 
-_SOURCES = "random_bits", "random_gamma"
-"""The primitives that turn a key into numbers."""
+def _makes_numbers(equation: Any) -> bool:
+    """Whether this turns a key into random numbers, and not into other keys or into its data."""
+    name = equation.primitive.name
+    makes_keys = any(is_key(x.aval) for x in equation.outvars)
+    return name.startswith("random_") and name != "random_unwrap" and not makes_keys
 
 
 def changes_with_draws(
@@ -142,6 +145,8 @@ class _Trial:
         outputs = jaxprs.bind(equation, inputs)
         if is_integer:
             return [self._integers(*inputs, *outputs)]
+        if name == "random_poisson":  # Older versions of JAX draw this in a loop over bits.
+            return [self._counts(*inputs, *outputs)]
         return [self._bits(*outputs)] if name == "random_bits" else outputs
 
     def _other_keys(self, keys: Array) -> Array:
@@ -168,6 +173,11 @@ class _Trial:
         in_turn = lowest + jnp.clip(self.turn, 0, width).astype(drawn.dtype)
         side = jax.random.bits(jax.random.fold_in(keys.ravel()[0], 0), drawn.shape)
         return jnp.where(self.turn < 0, _at_either_end(side, drawn, lowest, highest), in_turn)
+
+    def _counts(self, keys: Array, mean: Array, drawn: Array) -> Array:
+        """A Poisson draw has no highest value, so six standard deviations stand in for it."""
+        highest = jnp.ceil(mean + 6 * jnp.sqrt(mean)).astype(drawn.dtype)
+        return self._integers(keys, jnp.zeros_like(highest), highest + 1, drawn)
 
     def _choice(self, cumulative: Array, drawn: Array) -> Array:
         """The index of a weighted choice. An item with no weight does not get its turn."""

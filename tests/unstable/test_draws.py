@@ -36,6 +36,7 @@ CANNOT_CHANGE = {
     "an empty range": lambda key: random.randint(key, (), 4, 4) == 4,
     "a category ruled out": lambda key: random.categorical(key, jnp.log(NEVER)) == 1,
     "a shuffle's sum": lambda key: random.permutation(key, 9).sum(),
+    "a count with a mean of 0": lambda key: random.poisson(key, 0.0),
     "a certain coin": lambda key: random.bernoulli(key, 1.0) & ~random.bernoulli(key, 0.0),
     "a table that is not drawn from": lambda key: jnp.searchsorted(
         np.arange(3.0), 0 * random.uniform(key)

@@ -86,9 +86,10 @@ def explore_gymnasium(
         progress: as in `explore`.
 
     >>> import gymnasium
-    >>> cliff = jaxdp.explore_gymnasium(gymnasium.make("CliffWalking-v1"), lambda x: x.unwrapped.s)
-    >>> cliff.mdp.num_states, round(float(jaxdp.solve(cliff.mdp, 1.0).value[0]), 6)
-    (37, -13.0)
+    >>> pole = gymnasium.make("CartPole-v1")
+    >>> jaxdp.explore_gymnasium(pole, lambda env: tuple(env.unwrapped.state), horizon=4)
+    GymnasiumExploration(SparseMDP(31 states, 2 actions, up to 1 successors, float64))
+    It is exact only for plans of up to 4 decisions from a start.
     """
     if not all(hasattr(env, name) for name in ("reset", "step", "action_space")):
         raise ValueError(f"env must be what gymnasium.make returns, found {reprlib.repr(env)}")

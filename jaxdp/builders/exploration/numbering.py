@@ -132,17 +132,22 @@ class Numbering:
         if self.count + len(rows) > len(self.words):
             self._grow(self.count + len(rows))
         numbers, last = np.empty(len(rows), np.int32), len(self.slots) - 1
-        todo, slot = np.arange(len(rows)), _first_slot(rows, len(self.slots))
-        items = _as_items(rows)
+        todo, slot = np.arange(len(rows)), _first_slot(rows, len(self.slots)).astype(np.intp)
+        items, known = _as_items(rows), _as_items(self.words)
         while len(todo):
-            # Of the rows that meet in an empty slot, the first takes it.
-            empty = np.flatnonzero(self.slots[slot] == ABSENT)
-            new = empty[np.sort(np.unique(slot[empty], return_index=True)[1])]
-            begin, self.count = self.count, self.count + len(new)
-            self.slots[slot[new]] = np.arange(begin, self.count)
-            self.words[begin : self.count] = rows[todo[new]]
-            numbers[todo] = found = self.slots[slot]
-            differs = _as_items(self.words)[found] != items[todo]
+            found = self.slots[slot]
+            if len(empty := (found == ABSENT).nonzero()[0]):
+                # The rows that meet in an empty slot all write their place in it, in reverse, so
+                # that the first one's is left. That row gets the slot.
+                wanted = slot[empty]
+                self.slots[wanted[::-1]] = empty[::-1]
+                new = empty[self.slots[wanted] == empty]
+                begin, self.count = self.count, self.count + len(new)
+                self.slots[slot[new]] = np.arange(begin, self.count)
+                known[begin : self.count] = items[todo[new]]
+                found[empty] = self.slots[wanted]
+            numbers[todo] = found
+            differs = (known[found] != items[todo]).nonzero()[0]  # These try the next slot.
             todo, slot = todo[differs], (slot[differs] + 1) & last
         return numbers
 

@@ -27,8 +27,11 @@ class Expansion(NamedTuple):
     @property
     def possible(self) -> np.ndarray:
         """`[n, A, E]`, the transitions that can happen."""
-        given = self.given
-        return (given.mask & ~given.terminal[:, None])[..., None] & (given.probabilities > 0)
+        used, can_happen = (
+            self.given.mask & ~self.given.terminal[:, None],
+            self.given.probabilities > 0,
+        )
+        return can_happen if used.all() else used[..., None] & can_happen
 
     def select(self, where: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """The next states of some transitions, and their keys."""
@@ -135,11 +138,11 @@ def search(simulator: Simulator, found: Found, limits: Limits, merges: bool, bar
     If `merges`, the equal outcomes of a row become one. `bar` is a progress bar.
     """
     blocks: list[Given] = []
-    begin, end, num_starts, next_look = 0, found.count, found.count, 1
+    begin, end, num_starts, next_look = 0, 0, found.count, 1
     while begin < found.count and found.depths[begin] != limits.horizon:
         if begin == end:  # One depth is finished, so all states of the next are known.
-            end = found.count
-        states = found.states[begin : min(end, begin + simulator.block_size(end - begin))]
+            end, size = found.count, simulator.block_size(found.count - begin)
+        states = found.states[begin : min(end, begin + size)]
         expansion = simulator.expand(states)
         successors = number_successors(expansion, found, found.depths[begin] + 1)
         block = expansion.given._replace(next_states=np.maximum(successors, 0))

@@ -177,10 +177,12 @@ class JaxSimulator:
             row = "" if action is None else f", action {action}"
             return f"state {self.describe(states[state])}{row}"
 
-        given = as_given(results, choices, self.dtype, pays_by_event=True)
+        chances, rewards = (x.astype(self.dtype) for x in (results.probability, results.reward))
+        given = Given(chances, rewards, *choices, results.next_state, results.done)
         # All rows are checked in the end, when the model is built. A block that looks wrong is
         # checked now, so that the message can name the state as the user knows it.
         if _looks_wrong(given):
+            given = as_given(results, choices, self.dtype, pays_by_event=True)
             check_given(given._replace(next_states=None), Names(), describe, num_states=0)
             given = given._replace(mask=given.mask & ~(given.rewards == -np.inf).any(-1))
         expansion, require = Expansion(given, keys), Checks().require
