@@ -125,7 +125,7 @@ def _step(env: Any, action_type: Any, params: Any, state: Any, action: Array, ke
     """One step with no reset and no time limit. With no `key`, a fixed one is used."""
     key = jax.random.key(0) if key is None else key
     _, state, reward, done, _ = env.step_env(key, state, action.astype(action_type), params)
-    return 1.0, state, reward, done
+    return 1.0, state, jnp.asarray(reward, float), done
 
 
 def _find_read(step: Callable[..., Any], params: Any, packing: Packing) -> Any:
