@@ -11,6 +11,7 @@ from jaxdp.builders.exploration.gymnax import explore_gymnax
 from jaxdp.builders.function import function_mdp
 from jaxdp.builders.gymnasium import from_gymnasium
 from jaxdp.builders.matrices import from_pairs, from_scipy
+from jaxdp.builders.operator import operator_mdp
 from jaxdp.builders.rewards import with_rewards
 from jaxdp.builders.robust import interval_mdp, robust_mdp
 from jaxdp.builders.sparse import sparse_mdp, to_sparse
@@ -71,6 +72,7 @@ __all__ = [
     "model",
     "modified_policy_iteration",
     "occupancy",
+    "operator_mdp",
     "optimal_actions",
     "policy_iteration",
     "q_values",

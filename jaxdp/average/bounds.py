@@ -111,7 +111,8 @@ def _raise_until_valid(mdp: MDP, policy: Array, gains: Array, rate: Array, activ
         step = bound[None] + 2 * excess + 4 * roundoff(bound) * abs(bound)[None]
         step = jnp.where(ahead <= (bound + _WIDTH * blur)[None], ahead, jnp.minimum(step, ahead))
         needed = jnp.where((excess <= 0) | ~mdp.available, -jnp.inf, step)
-        needed = jnp.maximum(needed, jnp.where(stays & (size == 0), rate, -jnp.inf))
+        may_be_level = stays & (excess >= 0) & (ahead <= bound[None])
+        needed = jnp.maximum(needed, jnp.where(may_be_level, rate, -jnp.inf))
         new = jnp.maximum(bound, top(needed))
         return new, (new != bound).any()
 

@@ -72,7 +72,7 @@ def function_mdp(
         num_events: events run from 0.
         feasible: `feasible(params, state, action)`, whether an action is available.
         terminal: `terminal(params, state)`, whether a state is worth exactly 0.
-        start: a distribution `[S]` or one state's number; by default state 0.
+        start: a distribution, one state's number or its coordinates; by default state 0.
         tabulate: whether to store all transitions, which is faster. By default they are stored if
             there are at most 2^25. Otherwise each sweep computes them again, a block at a time.
         max_states: larger models are refused.
@@ -88,7 +88,7 @@ def function_mdp(
     check_function_size(space.count, *sizes, max_states)
     traced = trace_numbered((step, feasible, terminal), params, sizes, space, space)
     checks = Checks()
-    start = checks.start(start, space.count, precision_of(traced, params))
+    start = checks.start(start, space.extent, precision_of(traced, params))
     return from_step(checks, traced, params, start, Names(), tabulate)
 
 

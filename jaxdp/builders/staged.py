@@ -84,7 +84,7 @@ def staged_mdp(
             from `exogenous[z]`, or from the vector.
         feasible: `feasible(params, state, action)`, whether an action is available.
         terminal: `terminal(params, state)`, whether a state is worth exactly 0.
-        start: a distribution `[S]` or one state's number; by default state 0.
+        start: a distribution, one state's number or its coordinates; by default state 0.
         max_states: models with more states, or more afterstates, are refused.
 
     >>> def save(wage, state, kept):
@@ -122,7 +122,7 @@ def staged_mdp(
     dtype = precision(params, exogenous, otherwise=precision(returns))
 
     checks = Checks()
-    start = checks.start(start, space.count, dtype)
+    start = checks.start(start, space.extent, dtype)
     last = _check_exogenous(checks, exogenous, space.sizes[-1], dtype)
     decision = _check_decision(checks, ComputedMoves(deciding, dtype), drawing is not None)
     rows = None if drawing is None else _check_chance(checks, drawing, decision.reached, dtype)

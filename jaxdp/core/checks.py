@@ -257,16 +257,34 @@ class Checks:
         )
         return array != 0
 
-    def start(self, start: Input, num_states: int, dtype: Any) -> Input:
-        """A distribution over states, from probabilities `[S]`, one state, or None for state 0."""
-        given = as_array("start", 0 if start is None else start)
-        if given.ndim == 0 and jnp.issubdtype(given.dtype, jnp.integer):
+    def start(self, start: Input, states: int | tuple[int, ...], dtype: Any) -> Input:
+        """A distribution `[S]`, from probabilities, one state, or None for state 0.
+
+        If `states` is a shape, the state may be its coordinates, and probabilities may have it.
+        """
+        given, num_states = as_array("start", 0 if start is None else start), int(np.prod(states))
+        is_whole = jnp.issubdtype(given.dtype, jnp.integer)
+        shapes: dict[str, Any] = {"[S]": (num_states,)}
+        if isinstance(states, tuple):
+            shapes = {"[*states]": states, **shapes, "coordinates, as integers": (len(states),)}
+            if is_whole and given.shape == (len(states),) != (num_states,):
+                self.require(
+                    (given >= 0) & (given < np.array(states, np.int32)),
+                    lambda _: f"start has the coordinates {given}, outside the states {states}",
+                )
+                strides = num_states // np.cumprod(states)
+                given = (given.astype(np.int32) * strides.astype(np.int32)).sum()
+            elif given.shape == states:
+                given = given.ravel()
+        if given.ndim == 0 and is_whole:
             self.require(
                 (given >= 0) & (given < num_states),
                 lambda: f"start must be a state from 0 to {num_states - 1}, found {given}",
             )
             return (np.arange(num_states, dtype=np.int32) == given.astype(np.int32)).astype(dtype)
-        check_shape("start", given, {"[S]": (num_states,)})
+        check_shape("start", given, shapes)
+        if given.size != num_states:
+            raise ValueError(f"start's coordinates must be integers, found {given.dtype}")
         chance = given.astype(dtype)
         self.require(chance >= 0, lambda s: f"start gives state {s} probability {chance[s]}")
         mass = chance.sum()

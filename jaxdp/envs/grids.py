@@ -54,7 +54,7 @@ def gridworld(
         walls: boolean `[rows, cols]`. Wall cells are worth 0.
         terminal: boolean `[rows, cols]`; by default the last cell.
         rewards: a number or `[rows, cols]`, paid for the cell in which a move ends.
-        start: a distribution `[S]` or one cell's number; by default cell 0.
+        start: a distribution, one cell's number or its row and column; by default cell 0.
         max_states: larger models are refused.
 
     >>> float(jaxdp.solve(jaxdp.envs.gridworld(4, 4), 1.0).value[0])
@@ -91,7 +91,7 @@ def gridworld(
     ]
     return on_device(
         GridMDP(
-            start=checks.start(start, rows * cols, dtype),
+            start=checks.start(start, shape, dtype),
             terminal=(terminal | walls).ravel(),
             walls=walls.flatten(),
             can_move=xp.stack(can_move).reshape(4, -1),

@@ -16,7 +16,7 @@ from jaxdp.core.reductions import anywhere, first_best, peak, top
 from jaxdp.fast.choice import LARGE_STATES, sweeps_worth_a_search
 from jaxdp.linear.system import arriving
 from jaxdp.models.ordered import fixed_point, pass_in_order
-from jaxdp.models.transitions import can_list, list_successors
+from jaxdp.models.transitions import can_list, knows_rows, list_successors
 from jaxdp.textbook.model import MDP
 from jaxdp.unstable import host
 
@@ -50,7 +50,10 @@ def _finish_on_host(name: str, is_unfinished: Array, so_far: T, mdp: MDP, *argum
 def leads_to(mdp: MDP, states: Array) -> Array:
     """The actions that may move into these states."""
     # Beside a value this large, even the product of two tiny chances does not underflow.
-    return mdp.expect(states.astype(mdp.dtype) / jnp.finfo(mdp.dtype).tiny) > 0
+    # A user's own expectation needs room above it, since it may add up before it divides.
+    kind = jnp.finfo(mdp.dtype)
+    small = kind.tiny if knows_rows(mdp) else kind.tiny / kind.eps**2
+    return mdp.expect(states.astype(mdp.dtype) / small) > 0
 
 
 def closed(mdp: MDP, actions: Array, active: Array, targets: Array | bool = False) -> Array:
@@ -156,6 +159,8 @@ def may_follow(chain: MDP, states: Array, active: Array) -> Array:
 def class_heads(chain: MDP, rank: Array, active: Array) -> Array:
     """The state of highest `rank` in each class to which a chain, once there, returns forever."""
     trapped = ~may_reach(chain, chain.ending[0] > 0, active)
+    if not knows_rows(chain):
+        return _heads_one_by_one(chain, rank, trapped & active)
 
     def highest_ahead(label: Array) -> Array:
         def pass_back(_: None, x: Array, __: None) -> tuple[Array, None]:
@@ -167,6 +172,25 @@ def class_heads(chain: MDP, rank: Array, active: Array) -> Array:
     rank = rank.astype(chain.dtype)
     head = highest_ahead(rank)
     return trapped & (head == rank) & (highest_ahead(-head) == -rank)
+
+
+def _heads_one_by_one(chain: MDP, rank: Array, trapped: Array) -> Array:
+    """The same without `largest`, which here would cost a backup for each rank.
+
+    A state is in a closed class if every state ahead of it can lead back. Either way, none of the
+    other states that lead to it heads a class. If it is in none, the search goes on ahead of it.
+    """
+
+    def try_highest(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        heads, left, ahead = state
+        candidates = jnp.where(ahead.any(), ahead, left)
+        is_tried, live = candidates & (rank == jnp.where(candidates, rank, -1).max()), left.any()
+        behind = may_reach(chain, is_tried, live)
+        ahead = may_follow(chain, is_tried, live) & ~behind
+        return heads | (is_tried & ~ahead.any()), left & ~behind, ahead & left
+
+    none = jnp.zeros_like(trapped)
+    return repeat(lambda _, state: state[1].any(), try_highest, (none, trapped, none))[0]
 
 
 def recurrent(chain: MDP, active: Array) -> Array:

@@ -5,11 +5,12 @@ It is fast, but loses digits as episodes grow longer, so the caller must check i
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxdp.core.reductions import roundoff
 from jaxdp.models import capabilities
 from jaxdp.models.dense import DenseMDP
+from jaxdp.models.transitions import knows_rows
 from jaxdp.textbook.chain import follow
 from jaxdp.textbook.model import MDP
 
@@ -43,7 +44,10 @@ def _matrix(mdp: MDP, policy: Array) -> Array:
         if policy.ndim == 1:
             return mdp.transitions[states, policy]
         return (policy.T[..., None] * mdp.transitions).sum(1)
-    successors, chances = jax.vmap(follow(mdp, policy).successors_of)(states)
+    chain = follow(mdp, policy)
+    if not knows_rows(mdp):
+        return lax.map(lambda s: chain.expect((states == s).astype(mdp.dtype))[0], states).T
+    successors, chances = jax.vmap(chain.successors_of)(states)
     return (
         jnp.zeros((len(states),) * 2, mdp.dtype).at[states[:, None, None], successors].add(chances)
     )

@@ -22,6 +22,7 @@ from jaxdp.models.transitions import (
     Transitions,
     check_listing,
     joined,
+    knows_rows,
     outcomes,
     state_by_state,
 )
@@ -126,6 +127,8 @@ def drift_at(mdp: MDP, state: Array, value: Array) -> Array:
     if isinstance(mdp, Chain):
         drifts, choice = drift_at(mdp.mdp, state, value), mdp.policy[..., state]
         return (total(choice * drifts) if choice.ndim else drifts[choice])[None]
+    if not knows_rows(mdp):
+        return mdp.drift(value)[:, state]
     successors, probabilities = mdp.successors_of(state)
     return total((probabilities * (value[successors] - value[state])).T)
 

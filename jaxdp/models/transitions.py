@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdp.core.checks import Input, check_memory
+from jaxdp.textbook.model import MDP, View
 
 MOST_COMPUTED = 2**25
 """A model that computes its transitions lists no more than this many, half a gigabyte."""
@@ -91,13 +92,20 @@ class Entries(NamedTuple):
         return self._replace(probability=self.probability * factors[self.state])
 
 
+def knows_rows(mdp: MDP) -> bool:
+    """False for a model that has only `expect`, so that each single row costs a whole backup."""
+    if isinstance(mdp, View):
+        return knows_rows(mdp.mdp)
+    return type(mdp).successors_of is not MDP.successors_of
+
+
 def _width(mdp: Any) -> int:
     return jax.eval_shape(lambda mdp: mdp.successors_of(jnp.int32(0)), mdp)[0].size
 
 
 def can_list(mdp: Any) -> bool:
-    """Whether `list_successors` would be small enough."""
-    return _width(mdp) * mdp.num_states <= MOST_COMPUTED
+    """Whether `list_successors` would be small and quick enough."""
+    return knows_rows(mdp) and _width(mdp) * mdp.num_states <= MOST_COMPUTED
 
 
 def list_successors(mdp: Any) -> tuple[Array, Array]:

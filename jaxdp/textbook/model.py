@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdp.core.pytrees import default, model
-from jaxdp.core.reductions import anywhere, roundoff, top
+from jaxdp.core.reductions import anywhere, peak, roundoff, top
 from jaxdp.textbook.rules import Mean, NextStateRule
 
 
@@ -110,17 +110,23 @@ class MDP(abc.ABC):
 
     def successors_of(self, state: Array) -> tuple[Array, Array]:
         """One state's next states and their probabilities, both `[A, K]`."""
-        rows = jax.jacrev(lambda v: self.expect(v)[:, state])(jnp.zeros_like(self.start))
-        return lax.broadcasted_iota(jnp.int32, rows.shape, 1), rows
+        _, transpose = jax.vjp(lambda v: self.expect(v)[:, state], jnp.zeros_like(self.start))
+        actions = jnp.arange(self.num_actions)
+        rows = lax.map(lambda a: transpose((actions == a).astype(self.dtype))[0], actions)
+        return lax.broadcasted_iota(jnp.int32, rows.shape, 1), jnp.where(rows < 0, 0, rows)
 
     def largest(self, value: Array) -> Array:
         """The largest value among each action's successors, `-inf` if none: `[S] -> [A, S]`."""
 
-        def of_state(state: Array) -> Array:
-            successors, chances = self.successors_of(state)
-            return jnp.where(chances > 0, value[successors], -jnp.inf).max(1)
+        def descend(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            """Mark the actions that may reach this level of value, and go on to the next one."""
+            level, found = state
+            reaches = self.expect((value == level).astype(self.dtype)) > 0
+            found = jnp.maximum(found, jnp.where(reaches, level, -jnp.inf))
+            return peak(jnp.where(value < level, value, -jnp.inf)), found
 
-        return lax.map(of_state, jnp.arange(self.num_states, dtype=jnp.int32)).T
+        none = jnp.full((self.num_actions, self.num_states), -jnp.inf, value.dtype)
+        return lax.while_loop(lambda state: state[0] > -jnp.inf, descend, (peak(value), none))[1]
 
     def restrict(self, action: Array) -> "MDP | None":
         """The one-action model that takes `action[s]` in state s, if it can be stored cheaply."""

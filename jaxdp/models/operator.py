@@ -1,0 +1,71 @@
+"""A model given by its expectation: a linear function from values to action values."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdp.core.pytrees import STATIC, model
+from jaxdp.core.reductions import peaks, roundoff
+from jaxdp.models.base import Table
+from jaxdp.unstable.tracing import Traced
+
+
+@model
+class Operator:
+    """A user's `expect` with its `params`, as a function of flat values: `[S] -> [A, S]`."""
+
+    function: Traced
+    params: Any
+
+    def __call__(self, value: Array) -> Array:
+        like = self.function.program.arguments[-1]
+        table = self.function(self.params, value.reshape(like.shape).astype(like.dtype))
+        return table.reshape(like.size, -1).astype(like.dtype).T
+
+
+@model
+class OperatorMDP(Table):
+    """See `operator_mdp`."""
+
+    operator: Operator
+    scale: Array
+    """`[A, S]`, the factor that makes each row sum to 1. It is 0 for a row that is not used."""
+    terms: int = dataclasses.field(metadata=STATIC)
+    """The most roundings in one result of the operator."""
+    work: int = dataclasses.field(metadata=STATIC)
+
+    stores_policies = False
+
+    @property
+    def relative_error(self) -> float:
+        return (2 * self.terms + 8) * roundoff(self.start)
+
+    def expect(self, value: Array) -> Array:
+        return self.scale * self.operator(value)
+
+    def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
+        # What all values share changes no difference, so it is kept out of the rounding. That
+        # would not help a row that ends, whose chance of doing so is itself a rounded sum.
+        value = value - _shared_part(value) if self.done is None else value
+        onward = jnp.where(self.scale > 0, 1 - self.ending, 0)
+        return self.expect(through(value)) + onward * through(-value)[None]
+
+    def __repr__(self) -> str:
+        return super().__repr__().replace(f"up to {self.row_length:,} successors, ", "")
+
+
+def _shared_part(value: Array) -> Array:
+    """`[S]`, the number nearest to 0 in the range of the values.
+
+    It is not linear, but `drift` is, whatever constant it subtracts. A linear solve is JAX's one
+    linear operation whose transpose we may write ourselves, so it stands in for this one.
+    """
+
+    def nearest_to_zero(_: Any, x: Array) -> Array:
+        depth, height = peaks(-x, x, checked=0)
+        return jnp.full_like(x, jnp.clip(0, -depth, height))
+
+    return lax.custom_linear_solve(lambda x: x, value, nearest_to_zero, lambda _, x: 0 * x)
