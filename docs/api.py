@@ -12,7 +12,8 @@ GROUPS = {
     "Models": "dense_mdp sparse_mdp from_transitions from_pairs from_scipy from_gymnasium "
     "function_mdp staged_mdp operator_mdp explore explore_gymnax explore_gymnasium Exploration "
     "GymnasiumExploration load save shard to_dense to_sparse MDP model",
-    "Models from models": "with_rewards with_discounts robust_mdp interval_mdp worst_case",
+    "Models from models": "with_rewards with_discounts robust_mdp interval_mdp "
+    "risk_sensitive_mdp worst_case",
     "Solvers": "solve value_iteration policy_iteration modified_policy_iteration evaluate_policy "
     "backward_induction average_reward stationary_distribution solve_constrained "
     "choose_method Options",

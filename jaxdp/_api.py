@@ -13,7 +13,7 @@ from jaxdp.builders.gymnasium import from_gymnasium
 from jaxdp.builders.matrices import from_pairs, from_scipy
 from jaxdp.builders.operator import operator_mdp
 from jaxdp.builders.rewards import with_rewards
-from jaxdp.builders.robust import interval_mdp, robust_mdp
+from jaxdp.builders.robust import interval_mdp, risk_sensitive_mdp, robust_mdp
 from jaxdp.builders.sparse import sparse_mdp, to_sparse
 from jaxdp.builders.staged import staged_mdp
 from jaxdp.builders.transitions import from_transitions
@@ -78,6 +78,7 @@ __all__ = [
     "q_values",
     "reference",
     "regret",
+    "risk_sensitive_mdp",
     "robust_mdp",
     "sample_step",
     "sample_trajectory",

@@ -98,7 +98,8 @@ def worst_case(mdp: MDP, value: Input, gamma: Input) -> MDP:
     """The ordinary model that nature makes of a robust or interval one, given these values.
 
     For an optimistic model it is the best case. At the value that a solver returned, the solver's
-    policy earns that value in it. Any other model is returned as it is.
+    policy earns that value in it. A risk-sensitive model gives its tilted probabilities, with the
+    price of the tilt in the rewards. Any other model is returned as it is.
 
     >>> coin = jaxdp.robust_mdp(jaxdp.dense_mdp([[[0.5, 0.5]], [[0.5, 0.5]]], [0.0, 1.0]), 0.2)
     >>> worst = jaxdp.worst_case(coin, jaxdp.solve(coin, 0.5).value, 0.5)

@@ -1,7 +1,7 @@
-"""Models whose transitions are known only to lie in a set."""
+"""Models with another rule over next states than the mean: the worst of a set, or risk."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,7 @@ from jaxdp.core.reductions import norm
 from jaxdp.models.capabilities import outcomes_of_states
 from jaxdp.models.dense import DenseMDP
 from jaxdp.models.discounted import refuse_discounts
+from jaxdp.models.risk import RiskSensitiveMDP
 from jaxdp.models.robust import BallMDP, IntervalMDP, RobustMDP
 from jaxdp.models.sparse import SparseMDP
 from jaxdp.models.transitions import Outcomes
@@ -54,9 +55,7 @@ def robust_mdp(
     >>> print(jaxdp.solve(jaxdp.robust_mdp(coin, 0.2), 0.5).value.round(6))
     [0.4 1.4]
     """
-    checks = check_model(mdp)
-    mdp.next_state_rule.require_mean("robust_mdp")
-    refuse_discounts(mdp, "robust_mdp", "Nature ranks outcomes under one discount")
+    checks = _check_nominal(mdp, "robust_mdp")
     opens = not check_switch("keep_support", keep_support)
     size = mdp.num_states, mdp.num_actions
     radius = as_array("radius", radius, mdp.dtype)
@@ -67,6 +66,53 @@ def robust_mdp(
             f"radius must be at least 0, found {radius[at]}" + (f" at {list(at)}" if at else "")
         ),
     )
+    lists = _list_outcomes(checks, mdp, opens)
+    xp = namespace(radius, lists.used)
+    movable = xp.where(lists.used, xp.where(radius < 2, radius / 2, 1).T, 0).astype(mdp.dtype)
+    sets = {"probabilities": lists.chances, "movable": movable, "opens": opens}
+    return _assemble(BallMDP, mdp, checks, optimistic, *lists[:-1], sets)
+
+
+def risk_sensitive_mdp(mdp: MDP, aversion: Input) -> MDP:
+    """A model in which an action is worth `-log E[exp(-aversion (r + gamma v(s')))] / aversion`.
+
+    Each outcome counts with its own reward, and one that is done with nothing more. The result is
+    taken wherever a `robust_mdp` is. No aversion is too large, and derivatives hold at 0 too.
+
+    Args:
+        mdp: the model.
+        aversion: one number. A negative one seeks risk, and 0 gives the plain expectation.
+
+    >>> bet = jaxdp.sparse_mdp([[[0, 0]]], [[[0.5, 0.5]]], [[[-1.0, 1.0]]])
+    >>> print(jaxdp.solve(jaxdp.risk_sensitive_mdp(bet, 1.0), 0.0).value.round(6))
+    [-0.433781]
+    """
+    checks = _check_nominal(mdp, "risk_sensitive_mdp")
+    aversion = checks.scalar("aversion", aversion, mdp.dtype, lambda x: abs(x) < np.inf, "finite")
+    lists = _list_outcomes(checks, mdp, opens=False)
+    sets = {"probabilities": lists.chances, "aversion": aversion.copy()}
+    return _assemble(RiskSensitiveMDP, mdp, checks, False, *lists[:-1], sets)
+
+
+def _check_nominal(mdp: MDP, what: str) -> Checks:
+    checks = check_model(mdp)
+    mdp.next_state_rule.require_mean(what)
+    refuse_discounts(mdp, what, "Outcomes are weighed under one discount")
+    return checks
+
+
+class _Lists(NamedTuple):
+    """A model's outcomes, `[K, A, S]`, between two tables `[A, S]`."""
+
+    rewards: Input
+    successors: Input
+    payoffs: Input
+    chances: Input
+    used: Input
+
+
+def _list_outcomes(checks: Checks, mdp: MDP, opens: bool) -> _Lists:
+    """The outcomes as a `RobustMDP` holds them. If the support `opens`, the last is a spare one."""
     rows, rewards, terminal = _list_rows(mdp)
     xp = namespace(rows, rewards, terminal)
     used = (rewards > -np.inf) & ~terminal[None]
@@ -85,9 +131,9 @@ def robust_mdp(
     is_level = opens or (stores_none and getattr(mdp, "source", None) is None)
     is_level = is_level or not (is_traced(differs) or differs.any())
     payoffs = None if is_level else xp.where(used[None] & xp.isfinite(rows.reward), rows.reward, 0)
-    successors = xp.where(rows.done, size[0], rows.next_state).astype(np.int32)
+    successors = xp.where(rows.done, mdp.num_states, rows.next_state).astype(np.int32)
     if isinstance(mdp, DenseMDP):  # Then one sort of the states serves every row.
-        successors = np.arange(size[0] + 1, dtype=np.int32)[:, None, None]
+        successors = np.arange(mdp.num_states + 1, dtype=np.int32)[:, None, None]
     if not is_traced(chances) and not chances[-1].any():  # The last is the chance of ending.
         successors, chances, payoffs = jax.tree.map(
             lambda x: x[:-1], (successors, chances, payoffs)
@@ -96,10 +142,7 @@ def robust_mdp(
         successors, chances = (
             namespace(x).pad(x, ((0, 1), (0, 0), (0, 0))) for x in (successors, chances)
         )
-    xp = namespace(radius, used)
-    movable = xp.where(used, xp.where(radius < 2, radius / 2, 1).T, 0).astype(mdp.dtype)
-    sets = {"probabilities": chances, "movable": movable, "opens": opens}
-    return _assemble(BallMDP, mdp, checks, optimistic, rewards, successors, payoffs, chances, sets)
+    return _Lists(rewards, successors, payoffs, chances, used)
 
 
 def _list_rows(mdp: MDP) -> tuple[Outcomes, Input, Input]:

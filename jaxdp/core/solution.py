@@ -69,8 +69,8 @@ _MESSAGES = {
         "Use gamma below 1, or give the cycle a cost."
     ),
     Status.UNEQUAL_GAINS: (
-        "The best average reward depends on the first state, and for a robust or interval model "
-        "only a single gain can be proven. Use gamma below 1."
+        "The best average reward depends on the first state, and for a risk-sensitive, robust or "
+        "interval model only a single gain can be proven. Use gamma below 1."
     ),
     Status.INFEASIBLE: (
         "No policy is within the budget. The result holds the cheapest one: raise the budget to "

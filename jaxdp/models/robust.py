@@ -43,8 +43,8 @@ each row."""
 def refuse(what: str = "This function") -> NoReturn:
     """Say that something needs fixed transitions."""
     raise ValueError(
-        f"{what} does not support robust and interval models, whose transitions depend on the "
-        "value. jaxdp.worst_case(mdp, value, gamma) gives an ordinary model"
+        f"{what} does not support risk-sensitive, robust and interval models, whose transitions "
+        "depend on the value. jaxdp.worst_case(mdp, value, gamma) gives an ordinary model"
     )
 
 
@@ -95,7 +95,7 @@ class Nature(NextStateRule):
         refuse(what)
 
 
-def _drop_last_bit(product: Array) -> Array:
+def drop_last_bit(product: Array) -> Array:
     """A product without its last bit, which no compiler can merge with the sum that follows.
 
     XLA may compute a key again for each use, with a fused multiply-add in only some of them. Two
@@ -239,7 +239,7 @@ class RobustMDP(Table):
         sign = self._sign
         if self.payoffs is None:
             return self.rewards + gamma * sign * self.lowest_mean(sign * there)
-        worth = self.payoffs + _drop_last_bit(gamma * there)
+        worth = self.payoffs + drop_last_bit(gamma * there)
         return jnp.where(self.available, sign * self.lowest_mean(sign * worth), -jnp.inf)
 
     def q(self, value: Array, gamma: Array) -> Array:
@@ -269,13 +269,19 @@ class RobustMDP(Table):
     def at(self, value: Array, gamma: Array) -> MDP:
         (successors, keys), rewards = self._there(value), self.rewards
         if self.payoffs is not None:  # Differences keep the digits that tell the outcomes apart.
-            keys = self.payoffs + _drop_last_bit(gamma * (keys - value[None, None]))
+            keys = self.payoffs + drop_last_bit(gamma * (keys - value[None, None]))
         chances = self.lowest(self._sign * keys)
         errors = None
         if self.payoffs is not None:
             mean = total(chances * self.payoffs)
             rewards = jnp.where(self.available, mean, -jnp.inf)
             errors = mean_reward(mean, total(chances * abs(self.payoffs)))[1]
+        return self.fixed(successors, chances, rewards, errors)
+
+    def fixed(
+        self, successors: Array, chances: Array, rewards: Array, errors: Array | None = None
+    ) -> MDP:
+        """The ordinary model with these outcomes, expected rewards and errors in those."""
         is_done = jnp.broadcast_to(successors == self.num_states, chances.shape)
         ended = None if self.done is None else jnp.where(is_done, chances, 0)
         return SparseMDP(

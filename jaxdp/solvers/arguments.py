@@ -52,7 +52,8 @@ def check_values(
         checks.require(
             values != -np.inf,
             lambda *at: (
-                f"robust and interval models take no -inf, but {name} holds it at state {at[-1]}"
+                f"risk-sensitive, robust and interval models take no -inf, but {name} holds it at "
+                f"state {at[-1]}"
             ),
         )
     return values

@@ -22,6 +22,7 @@ from jaxdp.core.solution import Solution, Status, fail
 from jaxdp.fast.choice import SMALL_STATES
 from jaxdp.models import capabilities
 from jaxdp.models.discounted import refuse_discounts, without_discounts
+from jaxdp.models.risk import RiskSensitiveMDP
 from jaxdp.solvers import arguments, harness, implicit
 from jaxdp.solvers.harness import Point
 from jaxdp.textbook.chain import Solved, System, follow
@@ -248,10 +249,10 @@ class _AverageReward(harness.Criterion):
     ) -> dict[str, Array]:
         """The derivative of the returned policy's evaluation."""
 
-        def evaluate_policy(point: Point) -> dict[str, Array]:
+        def evaluate_policy(point: Point, bias: Array = result.value) -> dict[str, Array]:
             problem = problem_at(point)
             mdp, durations = problem.timed
-            mdp = mdp.next_state_rule.linearise(mdp, result.value, jnp.ones((), mdp.dtype))
+            mdp = mdp.next_state_rule.linearise(mdp, bias, jnp.ones((), mdp.dtype))
             chain, durations = Timed(mdp, durations).follow(result.policy)
             times = None if problem.durations is None else durations[0]
             value = _evaluate(
@@ -260,7 +261,11 @@ class _AverageReward(harness.Criterion):
             gains, bias = (jnp.where(chain.terminal, 0, x) for x in (value.gains, value.bias))
             return {"gain": _mean(problem.mdp.start, gains), "gains": gains, "value": bias}
 
-        return jax.jvp(evaluate_policy, (point,), (direction,))[1]
+        slopes = jax.jvp(evaluate_policy, (point,), (direction,))[1]
+        if not isinstance(problem_at(point).mdp, RiskSensitiveMDP):
+            return slopes
+        # Here the probabilities move with the bias, and so does the long-run mean that centres it.
+        return jax.jvp(evaluate_policy, (point, result.value), (direction, slopes["value"]))[1]
 
 
 def _improve(branches: Branches, task: Task, init: Array | None) -> Found:

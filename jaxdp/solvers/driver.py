@@ -115,7 +115,7 @@ def run(
     takes_one = isinstance(rule, Maximum) and isinstance(mdp.next_state_rule, Mean)
     if not takes_one:
         what = (
-            "robust and interval models need"
+            "risk-sensitive, robust and interval models need"
             if isinstance(rule, Maximum)
             else "a temperature needs"
         )
