@@ -126,8 +126,8 @@ def _worst_case(mdp: MDP, value: Array, gamma: Array, valid: Array) -> MDP:
 def log_policy(mdp: Models, value: Input, gamma: Input, temperature: Input) -> Array:
     """The logarithm of the soft policy, `log softmax(Q / temperature)`, `[S, A]`.
 
-    It stays finite for an available action whose probability would underflow to 0. A plan's value
-    gives `[H, S, A]`, as in `q_values`.
+    It stays finite for an available action whose probability would underflow to 0, and is `-inf`
+    throughout a state that is worth `-inf`. A plan's value gives `[H, S, A]`, as in `q_values`.
 
     >>> grid = jaxdp.envs.gridworld(4, 4)
     >>> soft = jaxdp.solve(grid, 0.9, temperature=1e-4)
@@ -140,7 +140,9 @@ def log_policy(mdp: Models, value: Input, gamma: Input, temperature: Input) -> A
 
 @compiled
 def _log_policy(q: Array, temperature: Array, valid: Array) -> Array:
-    return jnp.where(valid & ~jnp.isnan(q), LogSumExp(temperature).log_policy(q.T).T, jnp.nan)
+    is_lost = (top(q.T) == -jnp.inf)[None]
+    logs = LogSumExp(temperature).log_policy(jnp.where(is_lost, 0, q.T))
+    return jnp.where(valid & ~jnp.isnan(q), jnp.where(is_lost, -jnp.inf, logs).T, jnp.nan)
 
 
 def optimal_actions(mdp: Models, solution: Solution, gamma: Input) -> Array:

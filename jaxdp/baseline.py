@@ -10,6 +10,7 @@ from jaxdp.analysis import check_models, optimal_actions, q_values
 from jaxdp.core.checks import Checks, Input, as_array, check_shape
 from jaxdp.core.reductions import norm
 from jaxdp.core.solution import Solution
+from jaxdp.models.barred import without_choice
 from jaxdp.solvers.arguments import check_values
 from jaxdp.solvers.backward_induction import backward_induction
 from jaxdp.solvers.evaluation import evaluate_policy
@@ -134,7 +135,7 @@ def _choices(models: MDP | Periods) -> tuple[Array, Array]:
     """The terminal states `[S]` and the available actions `[S, A]`, in a plan for each period."""
     if isinstance(models, Periods):
         return lax.map(lambda t: _choices(models.model(t)), models.times)
-    return models.terminal, models.available.T
+    return without_choice(models), models.available.T
 
 
 def _error(learned: Array, exact: Array, ignored: Array) -> Array:

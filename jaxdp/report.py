@@ -17,6 +17,7 @@ from jaxdp.core.solution import Solution, Status
 from jaxdp.files.labelled import Labelled
 from jaxdp.files.writing import printable
 from jaxdp.models import capabilities
+from jaxdp.models.capabilities import refuse_dead_ends
 from jaxdp.solvers.optimal import GREEDY_START, choose_method, solve
 from jaxdp.textbook.model import MDP
 
@@ -91,6 +92,7 @@ def solver_report(
     labelled = mdp if isinstance(mdp, Labelled) else None
     model = mdp.mdp if isinstance(mdp, Labelled) else mdp
     check_model(model)
+    refuse_dead_ends(model, "solver_report")
     if model.num_states > MAX_STATES:
         raise ValueError(
             f"a report takes at most {MAX_STATES:,} states, found {model.num_states:,}"

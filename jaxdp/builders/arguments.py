@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxdp.core.checks import Checks, Input, as_array, check_shape, is_traced, namespace
+from jaxdp.models.capabilities import has_dead_ends
 from jaxdp.textbook.model import MDP
 
 _CHOICE = (
@@ -28,9 +29,17 @@ def check_model(mdp: Any) -> Checks:
 
 
 def choices(mdp: MDP) -> tuple[Input, Input]:
-    """The model's `terminal` and `available`, in NumPy wherever they are concrete."""
+    """The model's `terminal` and `available`, in NumPy wherever they are concrete.
+
+    A dead end counts as a terminal state here, since a caller's table may hold anything for it.
+    """
     with jax.ensure_compile_time_eval():
-        return as_array("terminal", mdp.terminal), as_array("available", mdp.available)
+        terminal = as_array("terminal", mdp.terminal)
+        available = as_array("available", mdp.available)
+    if not has_dead_ends(mdp):
+        return terminal, available
+    is_dead = ~available.any(0)
+    return terminal | is_dead, available | is_dead[None]
 
 
 def check_not_empty(name: str, shape: tuple[int, ...]) -> None:

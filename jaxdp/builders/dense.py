@@ -9,6 +9,7 @@ from jaxdp.builders.arguments import (
     check_switch,
     pays_terminal,
 )
+from jaxdp.builders.dead_ends import end_rows, mark
 from jaxdp.builders.rows import Given, Padded, Wording, check_rows, table_fields
 from jaxdp.core.checks import (
     MAX_STATES,
@@ -37,6 +38,7 @@ def dense_mdp(
     pay_terminal: bool | None = None,
     action_mask: Input = None,
     may_end: bool = False,
+    dead_ends: bool = False,
     start: Input = None,
     max_states: int = MAX_STATES,
 ) -> MDP:
@@ -52,6 +54,10 @@ def dense_mdp(
         action_mask: boolean `[S, A]`, true where an action is available. Other rows are ignored.
         may_end: whether what a row lacks of 1 is its chance of ending, as in what `to_dense`
             returns. With rewards `[S, A, S]`, ending pays nothing.
+        dead_ends: whether a state may have no available action. It is worth `-inf` wherever a
+            decision must be taken there, and so is a state that cannot avoid one. A policy means
+            nothing in those states. `average_reward`, `save`, `solver_report`, `robust_mdp` and
+            `risk_sensitive_mdp` refuse the result.
         start: a distribution `[S]` or one state; by default state 0.
         max_states: larger models are refused.
 
@@ -82,25 +88,28 @@ def dense_mdp(
     terminal = checks.flags("terminal", terminal, "[S]", shape[:1], default=False)
     mask = checks.flags("action_mask", action_mask, "[S, A]", shape[:2], default=True)
     start = checks.start(start, num_states, dtype)
+    given = Given(
+        as_array("transitions", transitions, dtype), by_row(rewards, shape), terminal, mask
+    )
+    given, is_dead = end_rows(dead_ends, Padded(num_states), given)
     rows = check_rows(
         checks,
         Padded(num_states),
-        Given(as_array("transitions", transitions, dtype), by_row(rewards, shape), terminal, mask),
+        given,
         _WORDING,
         num_states=num_states,
         pay_terminal=pays_terminal(checks, pay_terminal, rewards, terminal),
         may_end=check_switch("may_end", may_end),
     )
-    return on_device(
-        DenseMDP(
-            **table_fields(rows),
-            start=start,
-            valid=checks.valid,
-            most_nonzero=rows.nonzero.max(),
-            matrix=rows.probabilities.reshape(-1, num_states),
-            payoffs=rows.payoffs,
-        )
+    mdp = DenseMDP(
+        **table_fields(rows),
+        start=start,
+        valid=checks.valid,
+        most_nonzero=rows.nonzero.max(),
+        matrix=rows.probabilities.reshape(-1, num_states),
+        payoffs=rows.payoffs,
     )
+    return mark(on_device(mdp), is_dead)
 
 
 def check_dense_size(num_states: int, num_actions: int, dtype: np.dtype) -> None:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxdp.builders.dead_ends import end_functions, mark_ended
 from jaxdp.builders.rows import Given, Padded, Wording, check_rows
 from jaxdp.builders.sparse import check_lists_size, list_fields
 from jaxdp.builders.steps import (
@@ -53,6 +54,7 @@ def function_mdp(
     num_events: int,
     feasible: Callable[[Any, Array, Array], Input] | None = None,
     terminal: Callable[[Any, Array], Input] | None = None,
+    dead_ends: bool = False,
     start: Input = None,
     tabulate: bool | None = None,
     max_states: int = MAX_STATES,
@@ -72,6 +74,7 @@ def function_mdp(
         num_events: events run from 0.
         feasible: `feasible(params, state, action)`, whether an action is available.
         terminal: `terminal(params, state)`, whether a state is worth exactly 0.
+        dead_ends: as in `dense_mdp`.
         start: a distribution, one state's number or its coordinates; by default state 0.
         tabulate: whether to store all transitions, which is faster. By default they are stored if
             there are at most 2^25. Otherwise each sweep computes them again, a block at a time.
@@ -86,10 +89,12 @@ def function_mdp(
     space = check_space("states", states)
     sizes = check_count("num_actions", num_actions), check_count("num_events", num_events)
     check_function_size(space.count, *sizes, max_states)
-    traced = trace_numbered((step, feasible, terminal), params, sizes, space, space)
+    functions = end_functions(dead_ends, (step, feasible, terminal), sizes)
+    traced = trace_numbered(functions, params, sizes, space, space)
     checks = Checks()
     start = checks.start(start, space.extent, precision_of(traced, params))
-    return from_step(checks, traced, params, start, Names(), tabulate)
+    mdp = from_step(checks, traced, params, start, Names(), tabulate)
+    return mark_ended(mdp, terminal, params, space) if dead_ends else mdp
 
 
 def precision_of(step: Step, params: Any) -> np.dtype:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxdp.builders.arguments import by_row, check_not_empty, check_rewards, pays_terminal
+from jaxdp.builders.dead_ends import end_rows, mark
 from jaxdp.builders.layout import Layout
 from jaxdp.builders.rows import Given, Wording, by_number
 from jaxdp.builders.transitions import check_flat_size, check_pairs, laid_out
@@ -30,6 +31,7 @@ def from_scipy(
     terminal: Input = None,
     pay_terminal: bool | None = None,
     action_mask: Input = None,
+    dead_ends: bool = False,
     start: Input = None,
     max_states: int = MAX_STATES,
 ) -> MDP:
@@ -43,6 +45,7 @@ def from_scipy(
         pay_terminal: True makes a terminal state take one last step, which pays its reward and is
             done. False leaves it worth 0. Required if `[S]` rewards would be lost, or are traced.
         action_mask: boolean `[S, A]`, true where an action is available. Other rows are ignored.
+        dead_ends: as in `dense_mdp`.
         start: a distribution `[S]` or one state; by default state 0.
         max_states: larger models are refused.
 
@@ -87,7 +90,8 @@ def from_scipy(
     probability = as_array("matrices", np.concatenate([part.data for part in parts])[keep], dtype)
     layout = Layout.of(state[keep], action[keep], *size)
     given = Given(probability, rewards, terminal, mask, next_state)
-    return laid_out(checks, layout, given, start, Wording("matrices"), pays)
+    given, is_dead = end_rows(dead_ends, layout, given)
+    return mark(laid_out(checks, layout, given, start, Wording("matrices"), pays), is_dead)
 
 
 def from_pairs(

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdp.builders.arguments import check_not_empty, check_switch
+from jaxdp.builders.dead_ends import end_rows, mark
 from jaxdp.builders.rows import Given, Padded, Wording, check_rows, table_fields
 from jaxdp.builders.steps import Names
 from jaxdp.core.checks import (
@@ -54,6 +55,7 @@ def operator_mdp(
     rewards: Input,
     action_mask: Input = None,
     terminal: Input = None,
+    dead_ends: bool = False,
     start: Input = None,
     may_end: bool = False,
     max_terms: int | None = None,
@@ -79,6 +81,7 @@ def operator_mdp(
             unavailable.
         action_mask: boolean `[*states, A]`, true where an action is available.
         terminal: boolean, of the states' shape: the states that are worth exactly 0.
+        dead_ends: as in `dense_mdp`.
         start: a distribution, one state's number or its coordinates; by default state 0.
         may_end: whether what a row lacks of 1 is its chance of ending.
         max_terms: the most terms that are added up for one result, over all the sums on its way.
@@ -119,6 +122,7 @@ def operator_mdp(
     given = Given(
         mass[..., None], rewards.reshape(count, -1), terminal.ravel(), mask.reshape(count, -1)
     )
+    given, is_dead = end_rows(dead_ends, _Summed(terms), given)
     _check_faults(checks, given, faults, describe)
     advice = ". If what a row lacks is its chance of ending, pass may_end=True"
     rows = check_rows(
@@ -132,7 +136,9 @@ def operator_mdp(
     xp, is_used = namespace(*given), (rows.rewards > -np.inf) & ~rows.terminal[:, None]
     scale = xp.where(mass > 0, rows.probabilities[..., 0] / xp.where(mass > 0, mass, 1), is_used)
     fields = table_fields(rows) | {"start": start, "valid": checks.valid, "scale": scale.T}
-    return on_device(OperatorMDP(**fields, operator=operator, terms=terms, work=work))
+    return mark(
+        on_device(OperatorMDP(**fields, operator=operator, terms=terms, work=work)), is_dead
+    )
 
 
 class _Summed(Padded):

@@ -3,7 +3,9 @@
 import numpy as np
 
 from jaxdp.builders.arguments import by_row, check_model, check_rewards, choices
-from jaxdp.core.checks import Input, namespace, on_device
+from jaxdp.core.checks import Input, as_array, namespace, on_device
+from jaxdp.models.barred import find_dead_ends
+from jaxdp.models.capabilities import has_dead_ends
 from jaxdp.models.rewarded import rewarded
 from jaxdp.textbook.model import MDP
 
@@ -36,4 +38,7 @@ def with_rewards(mdp: MDP, rewards: Input) -> MDP:
         (rewards != -np.inf).any(1),
         lambda s: f"state {s} has no available action: rewards of -inf rule out all that it had",
     )
+    if has_dead_ends(mdp):
+        is_dead = as_array("available", find_dead_ends(mdp))
+        rewards = namespace(rewards, is_dead).where(is_dead[:, None], -np.inf, rewards)
     return rewarded(mdp, on_device(rewards.T), on_device(np.zeros((), mdp.dtype)), checks.valid)

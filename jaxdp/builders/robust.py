@@ -23,7 +23,7 @@ from jaxdp.core.checks import (
     sum_tolerance,
 )
 from jaxdp.core.reductions import norm
-from jaxdp.models.capabilities import outcomes_of_states
+from jaxdp.models.capabilities import outcomes_of_states, refuse_dead_ends
 from jaxdp.models.dense import DenseMDP
 from jaxdp.models.discounted import refuse_discounts
 from jaxdp.models.risk import RiskSensitiveMDP
@@ -97,6 +97,7 @@ def risk_sensitive_mdp(mdp: MDP, aversion: Input) -> MDP:
 def _check_nominal(mdp: MDP, what: str) -> Checks:
     checks = check_model(mdp)
     mdp.next_state_rule.require_mean(what)
+    refuse_dead_ends(mdp, what)
     refuse_discounts(mdp, what, "Outcomes are weighed under one discount")
     return checks
 
@@ -176,6 +177,7 @@ def interval_mdp(
     terminal: Input = None,
     pay_terminal: bool | None = None,
     action_mask: Input = None,
+    dead_ends: bool = False,
     start: Input = None,
     max_states: int = MAX_STATES,
 ) -> MDP:
@@ -189,12 +191,18 @@ def interval_mdp(
         upper: `[S, A, K]`. A row's upper bounds sum to at least 1.
         rewards: `[S]`, `[S, A]` or `[S, A, K]`.
         optimistic: whether the probabilities are chosen for the best.
+        dead_ends: True is refused.
 
     >>> bounds = np.full((2, 1, 2), 0.4), np.full((2, 1, 2), 0.7)
     >>> coin = jaxdp.interval_mdp([[[0, 1]], [[0, 1]]], *bounds, [0.0, 1.0], optimistic=True)
     >>> print(jaxdp.solve(coin, 0.5).value.round(6))
     [0.6 1.6]
     """
+    if check_switch("dead_ends", dead_ends):
+        raise ValueError(
+            "interval_mdp does not take dead_ends=True, since whether a state can be avoided is "
+            "nature's choice. Give such a state one action with a very low reward"
+        )
     dtype, checks = precision(lower, upper, rewards), Checks()
     shape = as_array("next_states", next_states).shape
     check_shape("next_states", as_array("next_states", next_states), {"[S, A, K]": (None,) * 3})

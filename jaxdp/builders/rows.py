@@ -219,11 +219,9 @@ def check_rows(
     )
 
 
-def _available(
-    checks: Checks, rows: Grouping, given: Given, wording: Wording, pay_terminal: bool
-) -> Input:
-    """Where an action may be taken. A terminal state with no action keeps them all."""
-    barred, mask, terminal = given.rewards == -np.inf, given.mask, given.terminal
+def find_allowed(rows: Grouping, given: Given) -> Input:
+    """The rows that neither the mask nor a reward of `-inf` rules out."""
+    barred, mask = given.rewards == -np.inf, given.mask
     if barred.ndim != mask.ndim:
         if is_traced(barred) or barred.any():
             # One transition that can happen bars its row, and so do all that cannot, together.
@@ -232,16 +230,29 @@ def _available(
             barred = (count > 0) & (count >= namespace(count).float32(rows.length))
         else:
             barred = np.False_
+    return mask & ~barred
+
+
+def _available(
+    checks: Checks, rows: Grouping, given: Given, wording: Wording, pay_terminal: bool
+) -> Input:
+    """Where an action may be taken. A terminal state with no action keeps them all."""
+    mask, terminal = given.mask, given.terminal
     if pay_terminal:  # Its reward counts, so -inf there is no mere placeholder.
         mask = mask | (terminal & ~mask.any(-1))[:, None]
-    available = mask & ~barred
+    available = find_allowed(rows, given._replace(mask=mask))
     has_action = available.any(-1)
     causes = "rewards of -inf" if wording.mask is None else f"{wording.mask} or rewards of -inf"
     checks.require(
         has_action if pay_terminal else has_action | terminal,
         lambda s: (
             f"{wording.describe(s)} has no available action: {causes} rule out all of them. "
-            "Allow one. If the state is to be avoided, give that action a very low reward"
+            "Allow one. If the state is to be avoided, "
+            + (
+                "give that action a very low reward"
+                if wording.mask is None or terminal[s]
+                else "pass dead_ends=True, which makes it worth -inf"
+            )
         ),
     )
     return available | ~has_action[:, None]

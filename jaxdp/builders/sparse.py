@@ -15,6 +15,7 @@ from jaxdp.builders.arguments import (
     check_rewards,
     pays_terminal,
 )
+from jaxdp.builders.dead_ends import end_rows, mark
 from jaxdp.builders.rows import Given, Padded, Rows, Wording, check_rows, table_fields
 from jaxdp.core.checks import (
     MAX_STATES,
@@ -51,6 +52,7 @@ def sparse_mdp(
     terminal: Input = None,
     pay_terminal: bool | None = None,
     action_mask: Input = None,
+    dead_ends: bool = False,
     start: Input = None,
     max_states: int = MAX_STATES,
 ) -> MDP:
@@ -68,6 +70,7 @@ def sparse_mdp(
         pay_terminal: True makes a terminal state take one last step, which pays its reward and is
             done. False leaves it worth 0. Required if `[S]` rewards would be lost, or are traced.
         action_mask: boolean `[S, A]`, true where an action is available. Other rows are ignored.
+        dead_ends: as in `dense_mdp`.
         start: a distribution `[S]` or one state; by default state 0.
         max_states: larger models are refused.
 
@@ -101,6 +104,7 @@ def sparse_mdp(
     pays = pays_terminal(checks, pay_terminal, rewards, terminal)
     rewards = rewards[..., 0] if rewards.shape[2:] == (1,) else by_row(rewards, shape)
     given = Given(probabilities, rewards, terminal, mask, next_states, done)
+    given, is_dead = end_rows(dead_ends, Padded(length), given)
 
     def check(states: slice, keep_payoffs: bool) -> dict[str, Any]:
         block = Given(*(None if x is None else x[states] for x in given))
@@ -119,7 +123,7 @@ def sparse_mdp(
         fields = check(slice(0, num_states), False)
     else:
         fields = _assemble(check, num_states, max(1, _BLOCK_ENTRIES // (num_actions * length)))
-    return on_device(SparseMDP(**fields, start=start, valid=checks.valid))
+    return mark(on_device(SparseMDP(**fields, start=start, valid=checks.valid)), is_dead)
 
 
 def to_sparse(mdp: MDP) -> tuple[Input, Input, Input, Input]:

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxdp.builders.dead_ends import end_functions, mark_ended
 from jaxdp.builders.function import TABLE_ENTRIES, check_function_size, from_step
 from jaxdp.builders.rows import Given, Padded, Wording, check_rows
 from jaxdp.builders.steps import (
     SMALL_ENTRIES,
     Function,
+    Functions,
     Names,
     check_results,
     check_space,
@@ -61,6 +63,7 @@ def staged_mdp(
     exogenous: Input = None,
     feasible: Callable[[Any, Array, Array], Input] | None = None,
     terminal: Callable[[Any, Array], Input] | None = None,
+    dead_ends: bool = False,
     start: Input = None,
     max_states: int = MAX_STATES,
 ) -> MDP:
@@ -84,6 +87,7 @@ def staged_mdp(
             from `exogenous[z]`, or from the vector.
         feasible: `feasible(params, state, action)`, whether an action is available.
         terminal: `terminal(params, state)`, whether a state is worth exactly 0.
+        dead_ends: as in `dense_mdp`.
         start: a distribution, one state's number or its coordinates; by default state 0.
         max_states: models with more states, or more afterstates, are refused.
 
@@ -113,7 +117,9 @@ def staged_mdp(
     # A decision that reads no traced one is then concrete, and is computed once, even if the chance
     # changes with every period.
     params = on_device(snapshot(params))
-    deciding = _trace_decision(decide, feasible, terminal, params, num_actions, space, middle)
+    choosing = _as_step(decide, feasible, terminal, params, middle)
+    choosing = end_functions(dead_ends, choosing, (num_actions, 1))
+    deciding = trace_numbered(choosing, None, (num_actions, 1), space, middle)
     returns, drawing = [deciding.function.program.outputs[2]], None
     if chance is not None and num_events is not None:
         functions = (lambda _, after, __, event: chance(params, after, event)), None, None
@@ -126,7 +132,8 @@ def staged_mdp(
     last = _check_exogenous(checks, exogenous, space.sizes[-1], dtype)
     decision = _check_decision(checks, ComputedMoves(deciding, dtype), drawing is not None)
     rows = None if drawing is None else _check_chance(checks, drawing, decision.reached, dtype)
-    return _assemble(checks, start, decision, rows, last)
+    mdp = _assemble(checks, start, decision, rows, last)
+    return mark_ended(mdp, terminal, params, space) if dead_ends else mdp
 
 
 def from_stages(after: Input, rewards: Input, mask: Input, chance: MDP, exogenous: Input) -> MDP:
@@ -150,16 +157,14 @@ def check_staged_size(num_states: int, num_actions: int, max_states: int = MAX_S
     )
 
 
-def _trace_decision(
+def _as_step(
     decide: Function,
     feasible: Function | None,
     terminal: Function | None,
     params: Any,
-    num_actions: int,
-    states: Space,
     afterstates: Space,
-) -> NumberedStep:
-    """Trace the first stage as a step whose only event is certain."""
+) -> Functions:
+    """The first stage as a step whose only event is certain."""
 
     def step(_: None, state: Array, action: Array, _event: Array) -> tuple[Input, ...]:
         results = decide(params, state, action)
@@ -169,8 +174,7 @@ def _trace_decision(
     def with_params(test: Function | None) -> Function | None:
         return None if test is None else lambda _, *args: test(params, *args)
 
-    functions = step, with_params(feasible), with_params(terminal)
-    return trace_numbered(functions, None, (num_actions, 1), states, afterstates)
+    return step, with_params(feasible), with_params(terminal)
 
 
 class _Decision(NamedTuple):

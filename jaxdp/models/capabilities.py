@@ -66,6 +66,18 @@ def may_gain(mdp: MDP) -> bool:
 
 
 @_capability
+def has_dead_ends(mdp: MDP) -> bool:
+    """Whether a state may have no available action."""
+    return isinstance(mdp, View) and has_dead_ends(mdp.mdp)
+
+
+def refuse_dead_ends(mdp: MDP, what: str) -> None:
+    """Say that something needs an action in every state, unless the model is sure to have one."""
+    if has_dead_ends(mdp):
+        raise ValueError(f"{what} does not take a model that was built with dead_ends=True")
+
+
+@_capability
 def stores_policies(mdp: MDP) -> bool:
     """Whether `restrict` keeps one policy's rows, so that a sweep under it skips the others."""
     return isinstance(mdp, View) and stores_policies(mdp.mdp)
@@ -186,6 +198,7 @@ def outcomes_of_states(mdp: MDP, states: Any) -> Outcomes:
 @_capability
 def stored(mdp: MDP) -> MDP:
     """The model to save in place of this one: the same, but made of arrays alone."""
+    refuse_dead_ends(mdp, "A file or a list of transitions")
     return mdp
 
 

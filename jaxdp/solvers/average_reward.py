@@ -70,6 +70,7 @@ def average_reward(
     """
     checks = arguments.check_model(mdp)
     refuse_discounts(mdp, "average_reward", "The average reward discounts nothing")
+    capabilities.refuse_dead_ends(mdp, "average_reward")
     if policy is not None:
         policy = arguments.check_policy(checks, "policy", policy, mdp)
     if durations is not None:

@@ -31,6 +31,7 @@ from jaxdp.core.reductions import (
 from jaxdp.core.solution import Solution, Status, fail, with_status
 from jaxdp.episodes import graph
 from jaxdp.models import capabilities
+from jaxdp.models.barred import DeadEnds, find_dead_ends
 from jaxdp.models.rewarded import with_bonus
 from jaxdp.models.sparse import SparseMDP
 from jaxdp.solvers import harness
@@ -109,10 +110,12 @@ def run(
         )
     discount = Discount.of(checks, gamma, periods.dtype)
     rule, is_forbidden = check_rule(checks, temperature, periods.dtype), None
+    if final is None and periods.has_dead_ends:
+        final = np.zeros(periods.num_states)
     if final is not None:
         final = check_values(checks, "final_value", final, periods)
         if isinstance(periods.next_state_rule, Mean) and (
-            is_traced(final) or final.min() == -np.inf
+            periods.has_dead_ends or is_traced(final) or final.min() == -np.inf
         ):
             is_forbidden = final == -np.inf
     problem = _Problem(periods, discount, rule, _Value(final, is_forbidden), checks.valid)
@@ -148,7 +151,10 @@ class _Value(NamedTuple):
             return q, None
         safe = jnp.where(self.barred(bellman), -jnp.inf, q)
         is_lost = top(safe) == -jnp.inf
-        return jnp.where(is_lost[None] & bellman.mdp.available, 0, safe), is_lost
+        available = bellman.mdp.available
+        if capabilities.has_dead_ends(bellman.mdp):
+            available |= find_dead_ends(bellman.mdp)[None]
+        return jnp.where(is_lost[None] & available, 0, safe), is_lost
 
 
 class _Problem(NamedTuple):
@@ -185,6 +191,8 @@ class _Problem(NamedTuple):
         # Picking a policy's lists reads those of all actions, which pays only over many sweeps.
         is_listed = isinstance(mdp, SparseMDP) and mdp.num_actions <= UNROLL
         chain = Chain(mdp, policy) if is_listed else follow(mdp, policy)
+        if self.periods.has_dead_ends:  # A mix of no actions would pay 0.
+            chain = DeadEnds(chain, find_dead_ends(mdp)[None], mdp.terminal)
         return Bellman(chain, self.discount, Maximum(), valid)
 
 

@@ -24,7 +24,7 @@ from jaxdp.core.solution import Status, unused
 from jaxdp.fast.equation import FastBellman
 from jaxdp.models import capabilities
 from jaxdp.models.rewarded import rewarded
-from jaxdp.solvers import harness, implicit
+from jaxdp.solvers import dead_ends, harness, implicit
 from jaxdp.solvers.arguments import check_start
 from jaxdp.textbook.algorithms import Iterate, PolicyIteration
 from jaxdp.textbook.bellman import Bellman
@@ -104,9 +104,16 @@ def solve_constrained(
     )
     budget = checks.scalar("budget", budget, mdp.dtype, lambda b: b > -np.inf, "a number or inf")
     start = check_start(checks, start, mdp)
-    found = _solve(
-        _Problem(capabilities.for_solvers(mdp), discount, costs.T, budget, start, checks.valid)
-    )
+    mdp, is_doomed = capabilities.for_solvers(mdp), None
+    if capabilities.has_dead_ends(mdp):
+        mdp, is_doomed = dead_ends.avoid(mdp, discount.gamma)
+        checks.require(
+            ~is_doomed | (start == 0),
+            lambda s: f"every policy is worth -inf: start has state {s}, which leads to a dead end",
+        )
+        costs = jnp.where(is_doomed[:, None], 0, costs)
+    found = _solve(_Problem(mdp, discount, costs.T, budget, start, checks.valid))
+    found = found if is_doomed is None else dead_ends.restore(found, is_doomed)
     return harness.report(found, takes_tol=False)
 
 

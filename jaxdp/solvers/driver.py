@@ -13,7 +13,15 @@ from jaxdp.core.discount import Discount
 from jaxdp.core.solution import History, Solution
 from jaxdp.fast import choice
 from jaxdp.models import capabilities
-from jaxdp.solvers import arguments, certifying, harness, implicit, iterating, undiscounted
+from jaxdp.solvers import (
+    arguments,
+    certifying,
+    dead_ends,
+    harness,
+    implicit,
+    iterating,
+    undiscounted,
+)
 from jaxdp.solvers.harness import Point
 from jaxdp.solvers.problem import Problem
 from jaxdp.textbook.algorithms import Algorithm, Iterate
@@ -109,6 +117,11 @@ def run(
         known = ", ".join(Options.__annotations__)
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}; the options are {known}")
     discount = Discount.of(checks, gamma, mdp.dtype)
+    if capabilities.has_dead_ends(mdp):
+        safe, is_doomed = dead_ends.avoid(mdp, discount.gamma, policy)
+        first = None if init_policy is None else dead_ends.make_safe(safe, init_policy)
+        solution = run(algorithm, safe, gamma, checks, options, policy=policy, init_policy=first)
+        return dead_ends.restore(solution, is_doomed)
     highest = _highest_gamma(checks, discount, options.get("max_gamma"))
     rule = arguments.check_rule(checks, options.get("temperature"), mdp.dtype)
     # Episodes are analysed on the graph of the transitions, and for the maximum alone.

@@ -36,6 +36,7 @@ class Periods:
     num_actions: int = dataclasses.field(metadata=STATIC)
     dtype: np.dtype = dataclasses.field(metadata=STATIC)
     next_state_rule: NextStateRule = dataclasses.field(metadata=STATIC)
+    has_dead_ends: bool = dataclasses.field(metadata=STATIC)
     is_checked: bool = dataclasses.field(default=False, metadata=STATIC)
     """Whether the policies have been checked. If not, each is when its period comes."""
 
@@ -48,6 +49,7 @@ class Periods:
         def check_and_measure(mdp: Any) -> MDP:
             check_model(mdp)
             sizes.extend((mdp.num_states, mdp.num_actions, mdp.dtype, mdp.next_state_rule))
+            sizes.append(capabilities.has_dead_ends(mdp))
             return mdp
 
         if isinstance(models, list):

@@ -17,6 +17,7 @@ from jaxdp.episodes import graph
 from jaxdp.linear import factored
 from jaxdp.linear.system import arriving, stop_at
 from jaxdp.models import capabilities
+from jaxdp.models.barred import without_choice
 from jaxdp.solvers import implicit
 from jaxdp.solvers.arguments import check_policy, check_start
 from jaxdp.solvers.harness import warn
@@ -80,7 +81,7 @@ def occupancy(
 def _occupancy(bellman: Bellman, policy: Array, start: Array, *, episodic: bool) -> Array:
     mdp, valid, system = bellman.mdp, bellman.active & bellman.mdp.valid, bellman.system(policy)
     resting = implicit.resting(system, valid) if episodic else jnp.zeros_like(mdp.terminal)
-    pinned = mdp.terminal | resting
+    pinned = without_choice(mdp) | resting
     steps = None if episodic else bellman.horizon
     stopped = stop_at(system, pinned)
     visits = implicit.solve_linear(stopped, start, valid, transpose=True, steps=steps)
@@ -119,7 +120,7 @@ def _forward(
 ) -> tuple[Array, Array]:
     def advance(chances: Array, t: Array) -> tuple[Array, tuple[Array, Array]]:
         mdp, policy, valid = periods.at(t)
-        chances = jnp.where(is_valid & valid, jnp.where(mdp.terminal, 0, chances), jnp.nan)
+        chances = jnp.where(is_valid & valid, jnp.where(without_choice(mdp), 0, chances), jnp.nan)
         onward = gamma * arriving(follow(mdp, policy), chances)
         return onward, (chances[:, None] * _weights(policy, mdp).T, valid)
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxdp.builders.dead_ends import end_functions, mark_ended
 from jaxdp.builders.exploration.identity import check_identity
 from jaxdp.builders.exploration.numbering import ABSENT, Packing, describe_state, look_up
 from jaxdp.builders.exploration.search import Found, Limits, Simulator, search
@@ -46,7 +47,7 @@ from jaxdp.models.step import Results, Space, Step
 from jaxdp.textbook.model import MDP
 from jaxdp.unstable.draws import draws, draws_without_last_argument, is_key
 from jaxdp.unstable.internals import eagerly
-from jaxdp.unstable.tracing import digest, trace
+from jaxdp.unstable.tracing import Traced, digest, trace
 
 _QUIET_SECONDS = 2
 """A search shows its progress only if it takes longer."""
@@ -74,6 +75,8 @@ class Exploration:
     slots: Input
     depths: Input
     packed: PackedStep
+    ends: Traced | None
+    """If there may be dead ends, the user's `terminal`. That of `packed` holds in those too."""
     functions: Functions = dataclasses.field(metadata=STATIC)
     """Kept for a `rebuild` with parameters of other types than the traces take."""
     horizon: int | None = dataclasses.field(metadata=STATIC)
@@ -123,7 +126,8 @@ class Exploration:
         traced = trace_numbered(functions, params, sizes, space, space)
         checks = Checks()
         start = checks.start(self.mdp.start, space.count, precision_of(step, params))
-        return from_step(checks, traced, params, start, _RebuiltNames(found=self))
+        mdp = from_step(checks, traced, params, start, _RebuiltNames(found=self))
+        return mdp if self.ends is None else mark_ended(mdp, self.ends, params, self.states)
 
     def _stop_at_horizon(self, number: Array, results: Results) -> Results:
         """End the episode at the horizon, as the search did, and allow no shorter way there."""
@@ -153,6 +157,10 @@ class Exploration:
         if all((new.shape, new.dtype) == (old.shape, old.dtype) for new, old in pairs):
             return packed, params
 
+        if self.ends is not None:
+            raise ValueError(
+                f"with dead_ends=True, params must keep the types of explore's, {like}"
+            )
         # A price of 2 was traced as an integer, so 2.75 needs a new trace of the same functions.
         sizes = packed.step.num_actions, packed.step.num_events
         again = trace_step(self.functions, like, packed.packing, sizes)[0]
@@ -211,6 +219,7 @@ def explore(
     num_events: int = 1,
     feasible: Callable[[Any, Any, Array], Input] | None = None,
     terminal: Callable[[Any, Any], Input] | None = None,
+    dead_ends: bool = False,
     identify: Callable[[Any], Any] | None = None,
     horizon: int | None = None,
     samples: int | None = None,
@@ -235,6 +244,7 @@ def explore(
         num_events: events run from 0. All chance must come from them.
         feasible: `feasible(params, state, action)`, whether an action is available.
         terminal: `terminal(params, state)`, whether a state is worth exactly 0.
+        dead_ends: as in `dense_mdp`.
         identify: states with equal `identify(state)`, a pytree of arrays, count as one. The true
             step is then run on other states than the first of each kind, and in rollouts of up to
             1,000 steps. If it behaves differently there, the model is refused.
@@ -261,6 +271,7 @@ def explore(
         check_starts(start, starts),
         (check_count("num_actions", num_actions), check_count("num_events", num_events)),
         check_limits(horizon, max_states),
+        dead_ends=dead_ends,
         identify=identify,
         samples=samples,
         seed=seed,
@@ -281,6 +292,7 @@ def explore_functions(
     seed: int,
     check_keys: bool,
     progress: bool,
+    dead_ends: bool = False,
 ) -> Exploration:
     """`explore`, with checked starts and limits. `sizes` is `(A, E)`."""
     notes = describe_horizon(limits.horizon)
@@ -291,7 +303,8 @@ def explore_functions(
         functions = _with_keys(functions[0], sizes[1], check_count("seed", seed, 0)), *functions[1:]
         notes = f"The model is an estimate from {sizes[1]:,} samples of each step.", *notes
     check_function_size(1, *sizes)
-    states, chances = starts
+    (states, chances), terminal = starts, functions[2] or (lambda *_: False)
+    functions = end_functions(dead_ends, functions, sizes, INDEX.dtype)
     step, packing = trace_step(functions, params, Packing.of_stacked(states), sizes)
     if check_keys and samples is not None and draws_without_last_argument(step.function):
         raise ValueError(
@@ -315,7 +328,9 @@ def explore_functions(
         mdp = find_model(simulator, found, chances, limits, samples is not None, progress)
     states, table = packing.unpack(found.states[: found.count]), found.numbering
     arrays = states, table.words[: found.count], table.slots, found.depths[: found.count]
-    return on_device(Exploration(mdp, *arrays, packed, functions, limits.horizon, notes))
+    ends = trace(terminal, params, packing.like) if dead_ends else None
+    mdp = mdp if ends is None else mark_ended(mdp, ends, params, states)
+    return on_device(Exploration(mdp, *arrays, packed, ends, functions, limits.horizon, notes))
 
 
 def find_model(
