@@ -73,7 +73,7 @@ def sweep(
 @app.command()
 def solve(
     model: Annotated[
-        str, typer.Argument(help="A built-in name, a file, gym:ID or module:function.")
+        str, typer.Argument(help="A built-in name, a file, gym:ID, gymnax:ID or module:function.")
     ],
     gamma: Annotated[float | None, typer.Option(help="The discount, from 0 to 1.")] = None,
     horizon: Annotated[

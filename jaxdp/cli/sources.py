@@ -1,5 +1,6 @@
 """From the name of a model to the model."""
 
+import dataclasses
 import difflib
 import functools
 import importlib
@@ -9,10 +10,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
+import numpy as np
+
 import jaxdp
+from jaxdp.cli.display import say
 from jaxdp.cli.names import plain_name
 from jaxdp.core.checks import MAX_STATES, is_traced
-from jaxdp.files.labelled import Labelled
+from jaxdp.files.labelled import Labelled, transitions_of
 
 
 class Source(NamedTuple):
@@ -25,7 +30,7 @@ class Source(NamedTuple):
     def takes(self, name: str) -> bool:
         """Whether the model may have a parameter of this name."""
         parameters = inspect.signature(self.make).parameters.values()
-        if self.name.startswith("gym:"):
+        if self.name.startswith(("gym:", "gymnax:")):
             return False
         return any(p.kind == p.VAR_KEYWORD or plain_name(p.name) == name for p in parameters)
 
@@ -53,11 +58,13 @@ class Source(NamedTuple):
 
 
 def find_source(name: str, folder: Path) -> Source:
-    """A built-in name, `gym:ID`, a file or `module:function`. Look in `folder` first."""
+    """A built-in name, `gym:ID`, `gymnax:ID`, a file or `module:function`, first in `folder`."""
     if plain_name(name) in jaxdp.envs.__all__:
         return Source(plain_name(name), getattr(jaxdp.envs, plain_name(name)))
     if name.startswith("gym:"):
         return Source(name, lambda **options: _gymnasium(name.removeprefix("gym:"), options))
+    if name.startswith("gymnax:"):
+        return Source(name, lambda **options: _gymnax(name.removeprefix("gymnax:"), options))
     if (path := _find_file(name, folder)).is_file():
         return Source(name, functools.partial(_load, path, folder), is_file=True)
     module, _, function = name.rpartition(":")
@@ -111,3 +118,29 @@ def _gymnasium(identifier: str, options: dict[str, Any]) -> jaxdp.MDP:
     except (gymnasium.error.Error, TypeError, KeyError) as error:
         raise ValueError(f"Gymnasium cannot make {identifier}: {error}") from None
     return jaxdp.from_gymnasium(env)
+
+
+def _gymnax(identifier: str, options: dict[str, Any]) -> jaxdp.MDP:
+    """Options go to the search, to the environment's parameters, or else to `gymnax.make`."""
+    if is_traced(options):
+        raise ValueError(f"the options of gymnax:{identifier} cannot be traced")
+    search = {
+        name: options.pop(name) for name in ("samples", "seed", "max_states") if name in options
+    }
+    with jax.enable_x64(False):  # Some environments run only so.
+        try:
+            import gymnax  # noqa: PLC0415, it is an optional dependency
+        except ImportError:
+            raise ValueError("gymnax: models need gymnax: pip install gymnax") from None
+        try:
+            known = [field.name for field in dataclasses.fields(gymnax.make(identifier)[1])]
+            changes = {name: options.pop(name) for name in known if name in options}
+            env, params = gymnax.make(identifier, **options)
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"gymnax cannot make {identifier}: {error}") from None
+        found = jaxdp.explore_gymnax(env, params.replace(**changes), **search)
+        *entries, chances, rewards, done = transitions_of(found.mdp)
+    for note in found.notes:
+        say(note, to_stderr=True)
+    start, chances, rewards = (np.asarray(x, float) for x in (found.mdp.start, chances, rewards))
+    return jaxdp.from_transitions(*entries, chances, rewards, done=done, start=start)

@@ -1,6 +1,9 @@
 """Models of real environments earn, in those environments, what they predict."""
 
+import json
 import re
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
@@ -119,6 +122,25 @@ def test_gymnax_in_float64():
     with jax.enable_x64(True):
         found = jaxdp.explore_gymnax(*gymnax.make("DiscountingChain-bsuite"))
         assert float(found.mdp.rewards.max()) == 1.1
+
+
+def command(*arguments):
+    return subprocess.run(
+        [sys.executable, "-m", "jaxdp", "solve", *arguments],
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+
+
+def test_the_command_passes_each_option_to_its_owner():
+    options = "--set", "size=4", "--set", "unscaled_move_cost=0.5", "--set", "samples=3"
+    result = command("gymnax:DeepSea-bsuite", "--gamma", "1", "--json", *options)
+    value = json.loads(result.stdout)["value"]
+    assert (len(value), value[0]) == (1 + 2 + 3 + 4, pytest.approx(1 - 0.5))
+    assert "estimate from 3 samples" in result.stderr
+    result = command("gymnax:Nothing-v0", "--gamma", "1")
+    assert (result.returncode, "gymnax cannot make" in result.stderr) == (2, True)
 
 
 def test_the_manuals_examples():
