@@ -86,7 +86,7 @@ def changes_with_draws(
 
     zero = np.int32(0)
     nothing = [jnp.zeros(x.shape, x.dtype) for x in jax.eval_shape(run, zero)[0]]
-    first = zero, nothing, zero, np.False_
+    first: Any = zero, nothing, zero, np.False_
     return lax.while_loop(lambda carry: carry[0] < TRIALS + carry[2], try_next, first)[3]
 
 

@@ -37,6 +37,11 @@ def test_a_counter_that_nothing_reads_is_left_out():
     assert rebuilt.rewards.tolist() == [[0, 0, 0], [0, 0, 2]]
 
 
+def test_a_rebuild_checks_the_claim_again():
+    with pytest.raises(ValueError, match="identify leaves out something"):
+        search(horizon=30).rebuild({"bonus": 20, "limit": 10**6})
+
+
 def test_a_counter_that_a_reward_reads_is_refused_with_both_outcomes():
     message = (
         r"After 9\d\d steps, in the state {'cell': 2, 'time': 9\d\d, 'total': 0.0}, action 1 "

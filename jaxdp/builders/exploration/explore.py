@@ -92,7 +92,7 @@ class Exploration:
         """The model of the same states under other `params`, which may be traced.
 
         It is invalid if they lead to a state that the search did not find, or make a random draw
-        matter. `identify` is not checked again.
+        matter. `identify` is checked again, but only if they are concrete.
         """
         packed, params = self._step_for(params)
         step, space = packed.step, Space(self.mdp.num_states)
@@ -127,6 +127,11 @@ class Exploration:
         checks = Checks()
         start = checks.start(self.mdp.start, space.count, precision_of(step, params))
         mdp = from_step(checks, traced, params, start, _RebuiltNames(found=self))
+        if packed.identify is not None and not is_traced(self, packed, params):
+            count = np.count_nonzero(np.asarray(self.depths) == 0)
+            starts = jax.tree.map(lambda x: np.asarray(x)[:count], (self.states, start))
+            limits = Limits(self.horizon, space.count)
+            _search_from(packed, params, starts, limits, merges=True, progress=False)
         return mdp if self.ends is None else mark_ended(mdp, self.ends, params, self.states)
 
     def _stop_at_horizon(self, number: Array, results: Results) -> Results:
@@ -150,7 +155,9 @@ class Exploration:
             raise ValueError(f"params must be like those given to explore, {like}")
 
         def cast(x: Input, old: Any) -> Array:
-            return jnp.asarray(x, old.dtype if jnp.issubdtype(old.dtype, jnp.floating) else None)
+            dtype = old.dtype if jnp.issubdtype(old.dtype, jnp.floating) else None
+            with jax.ensure_compile_time_eval():  # Concrete parameters stay so under `jit`.
+                return jnp.asarray(x, dtype)
 
         params = jax.tree.map(cast, params, like)
         pairs = zip(jax.tree.leaves(params), jax.tree.leaves(like), strict=True)
@@ -303,9 +310,9 @@ def explore_functions(
         functions = _with_keys(functions[0], sizes[1], check_count("seed", seed, 0)), *functions[1:]
         notes = f"The model is an estimate from {sizes[1]:,} samples of each step.", *notes
     check_function_size(1, *sizes)
-    (states, chances), terminal = starts, functions[2] or (lambda *_: False)
+    terminal = functions[2] or (lambda *_: False)
     functions = end_functions(dead_ends, functions, sizes, INDEX.dtype)
-    step, packing = trace_step(functions, params, Packing.of_stacked(states), sizes)
+    step, packing = trace_step(functions, params, Packing.of_stacked(starts[0]), sizes)
     if check_keys and samples is not None and draws_without_last_argument(step.function):
         raise ValueError(
             "step draws from a key that does not come from its event, so every sample would get "
@@ -319,18 +326,30 @@ def explore_functions(
             "explore searches on the host, so its inputs cannot be traced. Explore once outside "
             "jit, vmap and grad, and call the result's rebuild(params) inside"
         )
-    with eagerly():
-        words, keys, is_exact = jax.device_get(pack_states(packed, states))
-        if not is_exact.all():
-            raise ValueError("start holds NaN")
-        found = Found(words, None if identify is None else keys, limits.horizon)
-        simulator = JaxSimulator(packed, on_device(params))
-        mdp = find_model(simulator, found, chances, limits, samples is not None, progress)
+    mdp, found = _search_from(packed, params, starts, limits, samples is not None, progress)
     states, table = packing.unpack(found.states[: found.count]), found.numbering
     arrays = states, table.words[: found.count], table.slots, found.depths[: found.count]
     ends = trace(terminal, params, packing.like) if dead_ends else None
     mdp = mdp if ends is None else mark_ended(mdp, ends, params, states)
     return on_device(Exploration(mdp, *arrays, packed, ends, functions, limits.horizon, notes))
+
+
+def _search_from(
+    packed: PackedStep,
+    params: Any,
+    starts: tuple[Any, Input],
+    limits: Limits,
+    merges: bool,
+    progress: bool,
+) -> tuple[MDP, Found]:
+    """The checked model of a traced step, and its states."""
+    with eagerly():
+        words, keys, is_exact = jax.device_get(pack_states(packed, starts[0]))
+        if not is_exact.all():
+            raise ValueError("start holds NaN")
+        found = Found(words, None if packed.identify is None else keys, limits.horizon)
+        simulator = JaxSimulator(packed, on_device(params))
+        return find_model(simulator, found, starts[1], limits, merges, progress), found
 
 
 def find_model(

@@ -178,7 +178,8 @@ class JaxSimulator:
             return f"state {self.describe(states[state])}{row}"
 
         chances, rewards = (x.astype(self.dtype) for x in (results.probability, results.reward))
-        given = Given(chances, rewards, *choices, results.next_state, results.done)
+        terminal, mask = choices
+        given = Given(chances, rewards, terminal, mask, results.next_state, results.done)
         # All rows are checked in the end, when the model is built. A block that looks wrong is
         # checked now, so that the message can name the state as the user knows it.
         if _looks_wrong(given):
