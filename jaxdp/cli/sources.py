@@ -139,8 +139,8 @@ def _gymnax(identifier: str, options: dict[str, Any]) -> jaxdp.MDP:
         except (ValueError, TypeError) as error:
             raise ValueError(f"gymnax cannot make {identifier}: {error}") from None
         found = jaxdp.explore_gymnax(env, params.replace(**changes), **search)
-        *entries, chances, rewards, done = transitions_of(found.mdp)
+        state, action, after, chances, rewards, done = transitions_of(found.mdp)
     for note in found.notes:
         say(note, to_stderr=True)
     start, chances, rewards = (np.asarray(x, float) for x in (found.mdp.start, chances, rewards))
-    return jaxdp.from_transitions(*entries, chances, rewards, done=done, start=start)
+    return jaxdp.from_transitions(state, action, after, chances, rewards, done=done, start=start)
