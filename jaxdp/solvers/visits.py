@@ -31,7 +31,6 @@ from jaxdp.unstable.compiling import compiled
 
 _MATRICES = 3
 """Solving holds about this many arrays of the size of the answer, and of the matrix."""
-"""The right-hand sides, the factors' input and the answer are all held at once."""
 
 
 def occupancy(
