@@ -3,7 +3,8 @@
 import numpy as np
 
 from jaxdp.builders.arguments import by_row, check_model, check_rewards, choices
-from jaxdp.core.checks import Input, as_array, namespace, on_device
+from jaxdp.core.checks import Input, as_array, is_traced, namespace, on_device
+from jaxdp.core.reductions import top
 from jaxdp.models.barred import find_dead_ends
 from jaxdp.models.capabilities import has_dead_ends
 from jaxdp.models.rewarded import rewarded
@@ -24,21 +25,21 @@ def with_rewards(mdp: MDP, rewards: Input) -> MDP:
     """
     checks, shape = check_model(mdp), (mdp.num_states, mdp.num_actions)
     mdp.next_state_rule.require_mean("with_rewards")
-    rewards = by_row(check_rewards(rewards, mdp.dtype, shape), shape)
+    given = by_row(check_rewards(rewards, mdp.dtype, shape), shape)
     terminal, available = choices(mdp)
-    xp = namespace(rewards, terminal, available)
-    rewards = xp.where(available.T, xp.where(terminal[:, None], 0, rewards), -np.inf)
+    xp = namespace(given, terminal, available)
+    table = xp.where(available, xp.where(terminal[None], 0, given.T), -np.inf)
     checks.require(
-        rewards < np.inf,
-        lambda s, a: (
-            f"rewards must be finite or -inf, found {rewards[s, a]} at state {s}, action {a}"
+        table < np.inf,
+        lambda a, s: (
+            f"rewards must be finite or -inf, found {table[a, s]} at state {s}, action {a}"
         ),
     )
     checks.require(
-        (rewards != -np.inf).any(1),
+        top(table != -np.inf) if is_traced(table) else (table != -np.inf).any(0),
         lambda s: f"state {s} has no available action: rewards of -inf rule out all that it had",
     )
     if has_dead_ends(mdp):
         is_dead = as_array("available", find_dead_ends(mdp))
-        rewards = namespace(rewards, is_dead).where(is_dead[:, None], -np.inf, rewards)
-    return rewarded(mdp, on_device(rewards.T), on_device(np.zeros((), mdp.dtype)), checks.valid)
+        table = namespace(table, is_dead).where(is_dead[None], -np.inf, table)
+    return rewarded(mdp, on_device(table), on_device(np.zeros((), mdp.dtype)), checks.valid)

@@ -17,6 +17,8 @@ scaled, and when the two are multiplied. A mean that is no larger than that can 
 CANCELLING_ROUNDINGS = 16
 """The error of a mean, in roundings of the part that cancels. It covers the two roundings above
 that are ours and the four that may be taken for 0, twice over, as that part may be half the sum."""
+_FEW_TERMS = 4
+"""A plain sum of so few terms that cancel adds one rounding, for which that leaves room."""
 
 
 def mean_reward(mean: Input, mean_size: Input) -> tuple[Input, Input]:
@@ -40,15 +42,12 @@ def sum_rewards(
     xp, unit = namespace(terms), roundoff(terms)
     frozen = lax.stop_gradient(terms) if is_traced(terms) else terms
     size = total(abs(frozen))
-    grain = spread(xp.maximum(2 * unit * _power_of_two_above(size), xp.finfo(terms.dtype).tiny))
+    if isinstance(count, int) and count <= _FEW_TERMS:
+        return mean_reward(total(terms), size)
+    # Two last places of the size. Halving it first keeps the next float finite.
+    limits = xp.finfo(terms.dtype)
+    grain = spread(xp.maximum(4 * xp.spacing(xp.minimum(size, limits.max) / 2), limits.tiny))
     coarse = xp.round(frozen / grain) * grain
     mean, error = mean_reward(total(coarse) + total(terms - coarse), size)
     # Each of n remainders is up to two roundings of the size, and their sum rounds n times.
     return mean, error * xp.asarray(1 + unit * count * count / 2, error.dtype)
-
-
-def _power_of_two_above(size: Input) -> Input:
-    """It is 1 for 0, and stays finite."""
-    xp = namespace(size)
-    exponent = xp.minimum(xp.frexp(size)[1], xp.finfo(size.dtype).maxexp - 1)
-    return xp.ldexp(xp.ones_like(size), exponent)

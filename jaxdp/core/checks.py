@@ -18,6 +18,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdp.core.reductions import anywhere
+
 MAX_STATES = 10**7
 
 _MEMORY_VARIABLE = "JAXDP_MAX_BYTES"
@@ -215,7 +217,7 @@ class Checks:
     def require(self, ok: Input, fault: Callable[..., str]) -> None:
         """Require `ok` everywhere. `fault(*index)` describes the first entry where it fails."""
         if is_traced(ok):
-            self.valid = ok.all() & self.valid
+            self.valid = (~anywhere(~ok) if ok.ndim else ok) & self.valid
         elif not np.all(ok):
             raise ValueError(fault(*map(int, np.unravel_index(np.argmin(ok), np.shape(ok)))))
 

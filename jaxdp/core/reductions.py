@@ -109,7 +109,13 @@ def peak(array: Array) -> Array:
 @jax.jit
 def anywhere(flags: Array) -> Array:
     """Whether any flag holds."""
-    return peak(flags.astype(jnp.float32)) > 0 if flags.size <= _ONE_KERNEL else flags.any()
+    if flags.size > _ONE_KERNEL:
+        return flags.any()
+    return jnp.logical_or(*lax.reduce((flags, flags), (False, False), _each_or, range(flags.ndim)))
+
+
+def _each_or(xs: tuple[Array, ...], ys: tuple[Array, ...]) -> tuple[Array, ...]:
+    return xs[0] | ys[0], xs[1] | ys[1]
 
 
 @jax.jit

@@ -21,6 +21,8 @@ CPU_VECTOR_BYTES = 2**17
 """One value vector of all lanes. A sweep touches a few, and a core has about 1 MB of cache."""
 CPU_MODEL_BYTES = 2**20
 """The arrays that the lanes of a tile do not share. Every sweep reads them again."""
+CPU_ALONE_BYTES = 2**14
+"""A lane with this much to itself keeps a core busy."""
 MOST_CPU_LANES = 128
 """Beyond this a tile is no faster, and a slow lane holds up more neighbours."""
 ACCELERATOR_VECTOR_BYTES = 2**26
@@ -46,10 +48,16 @@ class Batch(NamedTuple):
         flags = tuple((new, *old) for new, old in zip(varies, self.varies, strict=True))
         return Batch((size, *self.sizes), flags)
 
-    def own_bytes(self, arguments: Sequence[Any]) -> int:
-        """The size of the arguments that one lane does not share with the others."""
-        pairs = zip(arguments, self.varies, strict=True)
-        return sum(math.prod(x.shape[sum(v) :]) * x.dtype.itemsize for x, v in pairs if any(v))
+    def tile_size(self, arguments: Sequence[Any], vector_bytes: int) -> int:
+        """How many lanes to run side by side, if each works on a vector of this size."""
+        own = shared = 0
+        for x, axes in zip(arguments, self.varies, strict=True):
+            size = math.prod(x.shape[sum(axes) :]) * x.dtype.itemsize
+            own, shared = (own + size, shared) if any(axes) else (own, max(shared, size))
+        # Large lanes that share no table gain nothing from company. Alone, each stops when it can.
+        if is_cpu() and own >= CPU_ALONE_BYTES and shared <= vector_bytes:
+            return 1
+        return lanes_in_a_tile(vector_bytes, own)
 
 
 def lanes_in_a_tile(vector_bytes: int, model_bytes: int) -> int:
@@ -97,12 +105,18 @@ def map_tiles(
     """
     side_by_side = jax.vmap(one_lane, [0 if any(v[fixed_axes:]) else None for v in batch.varies])
 
+    def take(places: Sequence[Array]) -> list[Any]:
+        chosen = (tuple(itertools.compress(places, varies)) for varies in batch.varies)
+        return [x[at] if at else x for x, at in zip(arguments, chosen, strict=True)]
+
     def run_tile(numbers: Array) -> list[Any]:
+        if len(numbers) == 1:  # A lane that is alone needs no `vmap`, and runs faster without.
+            places = jnp.unravel_index(jnp.minimum(numbers[0], batch.total - 1), batch.sizes)
+            return [jnp.asarray(x)[None] for x in one_lane(*take(places))]
         # Places beyond the end are filled with copies of the last lane.
         places = jnp.unravel_index(jnp.minimum(numbers, batch.total - 1), batch.sizes)
         places = (*(each[0] for each in places[:fixed_axes]), *places[fixed_axes:])
-        chosen = (tuple(itertools.compress(places, varies)) for varies in batch.varies)
-        return side_by_side(*(x[at] if at else x for x, at in zip(arguments, chosen, strict=True)))
+        return side_by_side(*take(places))
 
     return lax.map(run_tile, jnp.asarray(tiles))
 

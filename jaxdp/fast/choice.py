@@ -25,6 +25,7 @@ from jaxdp.models import capabilities
 from jaxdp.models.episode_length import as_finite
 from jaxdp.models.ordered import Ordered, with_order
 from jaxdp.textbook.algorithms import Algorithm, PolicyIteration
+from jaxdp.textbook.chain import System
 from jaxdp.textbook.loop import Schedule
 from jaxdp.textbook.model import MDP
 from jaxdp.textbook.rules import ActionRule, Maximum
@@ -40,14 +41,25 @@ LARGE_STATES = 2**12
 code to compile."""
 SHORT_HORIZON = 1000
 """Up to this horizon, some ten thousand backups bring any error down to rounding."""
+BRIEF_HORIZON = 256
+"""Up to this one, a few thousand do, which is about what giving up and solving would cost. And
+LAPACK's LU is then accurate enough even in float32."""
+FACTORED_STATES = 256
+"""Up to this many states, that LU costs no more than iterating would."""
 ACCELERATOR_SWEEPS = 32
 """Between two tests on an accelerator. A test waits for the host as long as ten small sweeps."""
 _LAUNCH_WORK = 2**21
 """An accelerator backs up this many entries in the time that it takes to launch any sweep."""
 _MOST_ORDERED_WORK = 2**21
 """Ordering costs about as much as thirty sweeps. Beyond this, only a long horizon is worth it."""
+_FEWEST_SKIPPED = 4
+"""A sweep under one policy has overheads, and pays only if it skips this many entries a state."""
 _LONG_ROWS = 16
 """With this many successors a model mixes in a few sweeps, and a test costs little beside them."""
+
+
+class Brief(Discount):
+    """A discount whose horizon is known, while compiling, to be at most `BRIEF_HORIZON`."""
 
 
 @model
@@ -67,6 +79,7 @@ def choose(
     rule: ActionRule,
     asked: Algorithm | Method | None = None,
     *,
+    is_brief: bool = False,
     has_tol: bool = False,
     lanes: Any = None,
 ) -> Method:
@@ -76,6 +89,7 @@ def choose(
         mdp: the model.
         rule: the rule over actions.
         asked: the algorithm, or the whole method, if the caller has named one.
+        is_brief: whether the discount is `Brief`, so that nothing need take over from sweeps.
         has_tol: whether the caller has given a `tol`.
         lanes: under `vmap`, the model with True for each array that the lanes do not share.
     """
@@ -100,7 +114,7 @@ def choose(
         return Method(PolicyIteration(), Schedule(), None, "policy iteration", reason)
 
     # Sixty-four backups cost about as much as one sparse elimination.
-    fallback = LookAhead(backups=64 if is_hard and states >= LARGE_STATES else 0)
+    fallback: Any = LookAhead(backups=64 if is_hard and states >= LARGE_STATES else 0)
     if isinstance(mdp, Ordered):
         reason = (
             "most states lie on no cycle, so one pass over the strongly connected components, from "
@@ -110,8 +124,9 @@ def choose(
         return Method(ByComponents(patience=256), Schedule(), fallback, name, reason)
 
     side = math.isqrt(states)  # Values take this many sweeps to cross a grid.
-    patience = sweeps_worth_a_solve(mdp)
-    skips_work = is_hard and mdp.num_actions > 1 and capabilities.stores_policies(mdp)
+    patience, fallback = (None, None) if is_brief else (sweeps_worth_a_solve(mdp), fallback)
+    skipped = (mdp.num_actions - 1) * mdp.row_length
+    skips_work = is_hard and skipped >= _FEWEST_SKIPPED and capabilities.stores_policies(mdp)
     shares_work = lanes is not None and capabilities.backs_up_in_lanes(mdp, lanes)
     if (
         states > SMALL_STATES
@@ -142,8 +157,11 @@ def choose(
     return Method(Relaxation(patience), fixed or schedule, fallback, name, reason)
 
 
-def choose_linear_solver(chain: MDP) -> LinearSolver:
+def choose_linear_solver(system: System) -> LinearSolver:
     """Elimination for a small chain. A large one is iterated, and eliminated if that is slow."""
+    chain, is_brief = system.chain, isinstance(system.discount, Brief)
+    if is_brief and SMALL_STATES < chain.num_states <= FACTORED_STATES:
+        return elimination.factorise
     if chain.num_states <= DIRECT_STATES:
         return elimination.invert_small
     rescue: Any = elimination.invert_if_worth_it if chain.num_states <= RESCUE_STATES else None

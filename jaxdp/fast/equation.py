@@ -67,7 +67,7 @@ def longest_episode(system: System, active: Array) -> Array:
 
 @functools.partial(jax.jit, static_argnums=1)  # Traced once, however many places call it.
 def _solve(request: Request, transpose: bool) -> Solved:
-    return choose_linear_solver(request.system.chain)(request, transpose=transpose)
+    return choose_linear_solver(request.system)(request, transpose=transpose)
 
 
 @model

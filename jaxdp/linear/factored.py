@@ -39,12 +39,9 @@ def solve(mdp: MDP, policy: Array, gamma: Array, sides: Array) -> Array:
 
 
 def _matrix(mdp: MDP, policy: Array) -> Array:
-    states = jnp.arange(mdp.num_states, dtype=jnp.int32)
-    if isinstance(mdp, DenseMDP):
-        if policy.ndim == 1:
-            return mdp.transitions[states, policy]
-        return (policy.T[..., None] * mdp.transitions).sum(1)
-    chain = follow(mdp, policy)
+    chain, states = follow(mdp, policy), jnp.arange(mdp.num_states, dtype=jnp.int32)
+    if isinstance(chain, DenseMDP):
+        return chain.matrix
     if not knows_rows(mdp):
         return lax.map(lambda s: chain.expect((states == s).astype(mdp.dtype))[0], states).T
     successors, chances = jax.vmap(chain.successors_of)(states)

@@ -151,6 +151,12 @@ def entries(chain: MDP) -> Entries | None:
     return state_by_state(chain)
 
 
+@_capability
+def moves(chain: MDP) -> Array:
+    """The whole matrix of a small one-action model, `[S, S]`. Its diagonal may be anything."""
+    return jax.vmap(chain.expect)(jnp.eye(chain.num_states, dtype=chain.dtype))[:, 0].T
+
+
 def has_entries(chain: MDP) -> bool:
     """Whether a chain can list its entries, which is known without computing them."""
     return jax.eval_shape(entries, chain) is not None

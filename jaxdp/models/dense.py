@@ -4,16 +4,18 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxdp.core.checks import Input, check_memory, is_traced
+from jaxdp.core.checks import Input, check_memory, is_traced, keep_possible
 from jaxdp.core.pytrees import model
-from jaxdp.core.reductions import full_precision, roundoff
+from jaxdp.core.reductions import full_precision, roundoff, top, total
 from jaxdp.models import capabilities
 from jaxdp.models.base import Table
 from jaxdp.models.transitions import Outcomes, outcomes
+from jaxdp.textbook.chain import Chain
 from jaxdp.textbook.model import MDP
 from jaxdp.unstable.compiling import compiled
 
@@ -71,6 +73,8 @@ class DenseMDP(Table):
         return not varies.matrix or self.num_actions <= _FEW_ACTIONS
 
     def restrict(self, action: Array) -> MDP:
+        if self.num_actions == 1:
+            return self.for_solvers()
         rows = self.matrix[jnp.arange(self.num_states) * self.num_actions + action]
         return dataclasses.replace(
             self.for_solvers(),
@@ -78,12 +82,47 @@ class DenseMDP(Table):
             **self.tables_for(action),
         )
 
+    def blend(self, policy: Array) -> MDP:
+        chain = Chain(self, policy)
+        # Each entry is one more sum, which rounds as that many more entries would.
+        nonzero = jnp.minimum(self.num_actions * self.most_nonzero, self.num_states)
+        return dataclasses.replace(
+            self.for_solvers(),
+            matrix=_blend_rows(policy, self.transitions),
+            most_nonzero=nonzero + self.num_actions,
+            rewards=chain.rewards,
+            reward_error=chain.reward_error,
+            row_errors=chain.row_errors,
+            done=None if self.done is None else chain.ending,
+        )
+
+    def moves(self) -> Array:
+        return self.matrix
+
     def outcomes_of(self, state: Array) -> Outcomes:
         payoffs = None if self.payoffs is None else self.payoffs[state]
         return outcomes(self, state, *self.successors_of(state), payoffs)
 
     def for_solvers(self) -> Self:
         return dataclasses.replace(self, payoffs=None)
+
+
+@jax.custom_jvp
+def _blend_rows(policy: Array, transitions: Array) -> Array:
+    """`_product`, in which no product of two tiny chances becomes 0."""
+    weights, rows = policy[..., None], transitions.transpose(1, 0, 2)
+    is_possible = top((weights > 0) & (rows > 0)).astype(rows.dtype)
+    return keep_possible(is_possible, total(weights * rows))
+
+
+def _product(policy: Array, transitions: Array) -> Array:
+    return jnp.einsum("as,sat->st", policy, transitions, precision=full_precision(policy))
+
+
+_blend_rows.defjvps(
+    lambda slope, _, __, transitions: _product(slope, transitions),
+    lambda slope, _, policy, __: _product(policy, slope),
+)
 
 
 def to_dense(mdp: MDP) -> tuple[Input, Input]:

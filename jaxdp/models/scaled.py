@@ -37,7 +37,7 @@ class Scaled(View):
     def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
         return self.chances[0] * self.mdp.drift(value, through)
 
-    # These three leave out the waiting, which takes the chain to no other state.
+    # These four leave out the waiting, which takes the chain to no other state.
 
     def successors_of(self, state: Array) -> tuple[Array, Array]:
         successors, chances = self.mdp.successors_of(state)
@@ -45,6 +45,9 @@ class Scaled(View):
 
     def largest(self, value: Array) -> Array:
         return jnp.where(self.chances[0] > 0, self.mdp.largest(value), -jnp.inf)
+
+    def moves(self) -> Array:
+        return self.chances[0].T * capabilities.moves(self.mdp)
 
     def entries(self) -> Entries | None:
         entries = capabilities.entries(self.mdp)

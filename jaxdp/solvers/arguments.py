@@ -18,7 +18,7 @@ from jaxdp.core.checks import (
     namespace,
     sum_tolerance,
 )
-from jaxdp.core.reductions import first, pick
+from jaxdp.core.reductions import first, pick, total
 from jaxdp.core.solution import Solution
 from jaxdp.textbook.algorithms import MOST_ITERATIONS
 from jaxdp.textbook.model import MDP
@@ -153,21 +153,26 @@ def check_choices(
         )
         return action
 
-    is_spare = np.arange(num_actions, dtype=spare.dtype)[None][each] == spare[..., None]
-    chance = xp.where(terminal[..., None], is_spare.astype(mdp.dtype), policy.astype(mdp.dtype))
+    # Actions come first from here on, as in the solvers, where that runs fastest.
+    def by_action_first(table: Input) -> Input:
+        return xp.moveaxis(table, -1, 0)
+
+    actions = np.arange(num_actions, dtype=spare.dtype).reshape(-1, *(1,) * spare.ndim)
+    is_spare, given = actions == spare[None], by_action_first(policy).astype(mdp.dtype)
+    chance = xp.where(terminal[None], is_spare.astype(mdp.dtype), given)
     checks.require(
-        (chance >= 0) & (available | (chance == 0)),
-        lambda *at: (
-            f"{name} gives probability {chance[at]} to action {at[-1]} {place(*at[:-1])}"
-            + (", where it is unavailable" if chance[at] > 0 else "")
+        (chance >= 0) & (by_action_first(available) | (chance == 0)),
+        lambda a, *at: (
+            f"{name} gives probability {chance[a, *at]} to action {a} {place(*at)}"
+            + (", where it is unavailable" if chance[a, *at] > 0 else "")
         ),
     )
-    mass = chance.sum(-1)
+    mass = chance.sum(0) if xp is np else total(chance)
     checks.require(
         abs(mass - 1) <= sum_tolerance(num_actions, policy.dtype),
         lambda *at: f"{name} {place(*at)} sums to {mass[at]:.7g}, not 1",
     )
-    return keep_possible(chance, chance / mass[..., None])
+    return xp.moveaxis(keep_possible(chance, chance / mass[None]), 0, -1)
 
 
 def _from_dict(name: str, policy: Mapping[Any, Any], terminal: Input, mdp: MDP) -> Input:

@@ -25,7 +25,6 @@ from jaxdp.core.reductions import (
     norm,
     peak,
     peaks,
-    stacked,
     top,
 )
 from jaxdp.core.solution import Solution, Status, fail, with_status
@@ -188,9 +187,10 @@ class _Problem(NamedTuple):
         if policy is None:
             return Bellman(mdp, self.discount, self.rule, valid)
         mdp = with_bonus(mdp, self.rule, policy)
-        # Picking a policy's lists reads those of all actions, which pays only over many sweeps.
+        # Storing a policy's rows reads those of all actions, which pays only over many sweeps.
         is_listed = isinstance(mdp, SparseMDP) and mdp.num_actions <= UNROLL
-        chain = Chain(mdp, policy) if is_listed else follow(mdp, policy)
+        is_dear = is_listed or (policy.ndim == 2 and isinstance(mdp.next_state_rule, Mean))
+        chain = Chain(mdp, policy) if is_dear else follow(mdp, policy)
         if self.periods.has_dead_ends:  # A mix of no actions would pay 0.
             chain = DeadEnds(chain, find_dead_ends(mdp)[None], mdp.terminal)
         return Bellman(chain, self.discount, Maximum(), valid)
@@ -242,9 +242,20 @@ def _decide(bellman: Bellman, later: _Value, horizon: int) -> tuple[_Value, Arra
     )
 
 
+class _Reached(NamedTuple):
+    """How far back the induction has come."""
+
+    period: Array
+    value: _Value
+    next_value: Array
+    policy: Array
+    valid: Array
+    notes: Any
+
+
 def _induct(
     problem: _Problem, note: Callable[..., Any], notes: Any, all_periods: bool
-) -> tuple[Solution, Any]:
+) -> tuple[Solution, _Reached]:
     """Go through the periods from the last to the first, and keep notes of each on the way.
 
     `note(notes, bellman, value, policy, later)` gives the new notes. The solution has no bound yet.
@@ -252,35 +263,28 @@ def _induct(
     periods, last = problem.periods, problem.last
     horizon, shape = periods.horizon, problem.policy_shape
 
-    def go_back(carry: Any, t: Array) -> tuple[Any, Any]:
-        later, _, _, valid, notes = carry
-        bellman = problem.bellman(t)
-        value, policy = _decide(bellman, later, horizon)
-        notes = note(notes, bellman, value, policy, later)
-        row = value.filled(value.finite, -jnp.inf), policy.T
-        return (
-            value,
-            later.finite,
-            policy.T,
-            valid & bellman.active,
-            notes,
-        ), row if all_periods else None
+    def go_back(later: _Reached, _: None) -> tuple[_Reached, Any]:
+        # A counter, unlike a period read from an array, leaves XLA's kernels vectorised.
+        period = later.period - 1
+        bellman = problem.bellman(period)
+        value, policy = _decide(bellman, later.value, horizon)
+        notes = note(later.notes, bellman, value, policy, later.value)
+        valid = later.valid & bellman.active
+        row = (value.filled(value.finite, -jnp.inf), policy.T) if all_periods else None
+        return _Reached(period, value, later.value.finite, policy.T, valid, notes), row
 
     no_policy = jnp.zeros(shape, np.int32 if len(shape) == 1 else periods.dtype)
-    start = last, last.finite, no_policy, jnp.asarray(problem.valid), notes
-    (first, second, policy, valid, notes), rows = lax.scan(
-        go_back, start, periods.times, reverse=True
-    )
-    value = first.filled(first.finite, -jnp.inf)
+    end = _Reached(jnp.int32(horizon), last, last.finite, no_policy, problem.valid, notes)
+    first, rows = lax.scan(go_back, end, length=horizon, reverse=True)
+    value, policy = first.value.filled(first.value.finite, -jnp.inf), first.policy
     if all_periods:
-        value, policy = (
-            jnp.concatenate([rows[0], last.filled(last.finite, -jnp.inf)[None]]),
-            rows[1],
-        )
+        value = jnp.concatenate([rows[0], last.filled(last.finite, -jnp.inf)[None]])
+        policy = rows[1]
+    valid, moved = first.valid, norm(first.value.finite - first.next_value)
     status = jnp.where(valid, Status.PRECISION_LIMIT, Status.INVALID_INPUT).astype(jnp.int32)
     unknown, count = jnp.array(jnp.inf, periods.dtype), jnp.int32(horizon)
-    fields = status, jnp.bool_(False), unknown, norm(first.finite - second), count, count
-    return Solution(value, policy, *fields), notes
+    fields = status, jnp.bool_(False), unknown, moved, count, count
+    return Solution(value, policy, *fields), first
 
 
 def _conclude(solution: Solution, is_proven: Array, bound: Array) -> Solution:
@@ -301,17 +305,18 @@ def _plan(problem: _Problem, *, all_periods: bool) -> tuple[Solution, _Sizes, Ar
     """The solution with one bound for all states, and whether that leaves it unproven."""
     periods, last = problem.periods, problem.last.finite
 
-    def note(notes: Any, bellman: Bellman, value: _Value, *_: Any) -> Any:
+    def note(notes: Any, bellman: Bellman, _: _Value, __: Array, later: _Value) -> Any:
         mdp, rule = bellman.mdp, bellman.rule
         least, most = mdp.reward_range()
-        size = jnp.where(jnp.isnan(value.finite), jnp.inf, abs(value.finite))
-        new = stacked(most + rule.largest_bonus(mdp.num_actions), -least, size)
+        size = jnp.where(jnp.isnan(later.finite), jnp.inf, abs(later.finite))
+        new = most + rule.largest_bonus(mdp.num_actions), -least, size
         noise = jnp.array([mdp.relative_error, mdp.reward_error + rule.rounding(mdp.num_actions)])
-        return larger(notes[0], new), larger(notes[1], noise.astype(last.dtype))
+        return jax.tree.map(larger, notes, (new, noise.astype(last.dtype)))
 
-    notes = stacked(last, -last, abs(last)), jnp.zeros(2, last.dtype)
-    solution, (highest, (relative, absolute)) = _induct(problem, note, notes, all_periods)
-    gain, loss, scale = peaks(*highest)
+    notes = (last, -last, abs(last)), jnp.zeros(2, last.dtype)
+    solution, first = _induct(problem, note, notes, all_periods)
+    (gains, losses, values), (relative, absolute) = first.notes
+    gain, loss, scale = peaks(gains, losses, jnp.maximum(values, abs(first.value.finite)))
     sizes, steps = _Sizes(jnp.maximum(gain, loss), scale), 1 / problem.discount.complement
     steps = jnp.minimum(periods.horizon, steps)
     noise = Bounds(steps, jnp.bool_(True), sizes.reward, 0 * scale, relative, absolute).noise
@@ -347,9 +352,8 @@ def _plan_with_errors(problem: _Problem, sizes: _Sizes, *, all_periods: bool) ->
         return errors, jnp.maximum(bound, errors.bound), jnp.maximum(excess, off - allowed)
 
     zero = jnp.zeros_like(last)
-    solution, (_, bound, excess) = _induct(
-        problem, note, (Errors(zero, zero, last), zero, zero), all_periods
-    )
+    solution, first = _induct(problem, note, (Errors(zero, zero, last), zero, zero), all_periods)
+    _, bound, excess = first.notes
     return _conclude(solution, peak(excess) <= 0, peak(bound))
 
 

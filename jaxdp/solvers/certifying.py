@@ -23,7 +23,7 @@ from jaxdp.fast.choice import SHORT_HORIZON, Method
 from jaxdp.solvers import undiscounted
 from jaxdp.solvers.problem import Problem, Progress
 from jaxdp.textbook.bounds import Ranges, round_up
-from jaxdp.textbook.stop import Tolerance
+from jaxdp.textbook.stop import ACCURACY, Tolerance
 from jaxdp.unstable.compiling import compiled
 from jaxdp.unstable.on_demand import Branches, Rarity
 
@@ -105,7 +105,14 @@ def _sharpen_bound(problem: Problem, progress: Progress) -> Progress:
         width = ranges.high - jnp.minimum(ranges.low, -peak(-earned))
         loss = jnp.maximum(bound, round_up(width * horizon))
         is_allowed = loss <= tolerance.allowed(smallest - bound, scale)
-        is_proven |= has_stalled & is_allowed & (bounds.longest < jnp.inf)
+        is_allowed &= bounds.longest < jnp.inf
+        # Where every step costs c, a state worth -v is at most v / c steps from the end, and loses
+        # `width` in each. So all states are right to the same share of their own values. A later
+        # choice among tied actions may add to the width.
+        may_tie = ties.tied(advantages, rounding, 2 * ties.own_margin(value))
+        width += 2 * ties.own_margin(scale) + 4 * peak(jnp.where(may_tie, rounding, 0))
+        is_relative = width <= ACCURACY[value.dtype.name] * (bounds.step_cost - 2 * width)
+        is_proven |= has_stalled & (is_allowed | (is_relative & (shift == 0)))
     is_proven &= bound < jnp.inf
 
     fields = {"value": value + shift, "policy": policy.T, "error_bound": bound}

@@ -59,15 +59,21 @@ class DiscountedReward(harness.Criterion):
     may_be_near_one: bool
     may_be_long: bool
     """Whether the horizon may be beyond `choice.SHORT_HORIZON`."""
+    is_brief: bool
+    """Whether it is surely within `choice.BRIEF_HORIZON`."""
     may_gain: bool
     """Whether gamma may be near 1 while a reward is positive."""
     history_rows: int
 
     def __call__(self, branches: Branches, problem: Problem) -> Solution:
+        # An eager call keeps to the programs that serve every gamma, and skips what it can.
+        if branches.held is not None:
+            problem = self._specialise(problem)
         method = choice.choose(
             problem.mdp,
             problem.rule,
             problem.algorithm,
+            is_brief=isinstance(problem.discount, choice.Brief),
             has_tol=problem.tol is not None,
             lanes=branches.varies and branches.varies[0].mdp,
         )
@@ -75,6 +81,11 @@ class DiscountedReward(harness.Criterion):
             problem = undiscounted.prepare(branches, method.algorithm, problem, self.may_gain)
         progress = iterating.iterate(branches, method, problem, self.history_rows)
         return certifying.certify(branches, method, problem, progress, self.may_be_long)
+
+    def _specialise(self, problem: Problem) -> Problem:
+        discount = choice.Brief(*problem.discount) if self.is_brief else problem.discount
+        chain = None if problem.policy is None else problem.subject
+        return problem._replace(discount=discount, chain=chain)
 
     def shapes(self, problem: Problem) -> Solution:
         mdp, rows = problem.mdp, self.history_rows
@@ -89,7 +100,10 @@ class DiscountedReward(harness.Criterion):
     def differentiate(
         self, result: Solution, problem_at: Callable[[Point], Any], point: Point, direction: Point
     ) -> dict[str, Array]:
-        return implicit.differentiate(result, problem_at, point, direction, self.may_be_near_one)
+        def special_at(point: Point) -> Problem:
+            return self._specialise(problem_at(point))
+
+        return implicit.differentiate(result, special_at, point, direction, self.may_be_near_one)
 
 
 def run(
@@ -145,6 +159,7 @@ def run(
     criterion = DiscountedReward(
         may_be_near_one=episodic,
         may_be_long=episodic or bool(highest.complement * choice.SHORT_HORIZON < 1),
+        is_brief=bool(highest.complement * choice.BRIEF_HORIZON >= 1),
         may_gain=episodic and capabilities.may_gain(mdp),
         history_rows=rows,
     )

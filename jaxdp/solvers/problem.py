@@ -40,10 +40,14 @@ class Problem(NamedTuple):
     """See `Bellman`."""
     episodes: Episodes | None = None
     """What is known of the episodes, once a gamma near 1 has called for it."""
+    chain: MDP | None = None
+    """The chain of the policy, if it has been made once for all steps."""
 
     @property
     def subject(self) -> MDP:
         """The model to solve. Evaluating a policy is solving a model with one action."""
+        if self.chain is not None:
+            return self.chain
         return self.mdp if self.policy is None else follow(self.mdp, self.policy)
 
     @property

@@ -78,7 +78,7 @@ class Bellman:
 
     def solve(self, system: System, guess: Array, enough: Array | float) -> Solved:
         """Solve a linear system. An iterative solver would use the guess, and stop at `enough`."""
-        return eliminate(system)
+        return eliminate(system, system.matrix())
 
     def evaluate(self, policy: Array, guess: Array, enough: Array | float) -> tuple[Array, Array]:
         """A policy's value, to a residual of `enough`, and the sweeps that took."""
@@ -100,6 +100,8 @@ class Bellman:
         chex.assert_shape(value, (self.mdp.num_states,))
         advantages = self.advantages(value)
         change = self.best(advantages)
+        if self.mdp.num_actions == 1 and policy.ndim == self.rule.policy_ndim:
+            return Improvement(policy, change)
         kept = self.rule.earned(advantages, policy, self.mdp.terminal)  # 0 for an exact value.
         noise = self.noise(policy, value, kept)
         greedy = self.rule.greedy(advantages, advantages >= (top(advantages) - noise / 2)[None])

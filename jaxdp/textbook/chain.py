@@ -21,7 +21,7 @@ def follow(mdp: MDP, policy: Array) -> MDP:
     A chain is a model with one action, so evaluating a policy is solving a model.
     """
     chex.assert_shape(policy, (mdp.num_actions, mdp.num_states)[-policy.ndim :])
-    stored = mdp.restrict(policy) if policy.ndim == 1 else None
+    stored = mdp.restrict(policy) if policy.ndim == 1 else mdp.blend(policy)
     return mdp.next_state_rule.mix(Chain(mdp, policy)) if stored is None else stored
 
 
@@ -126,10 +126,9 @@ class System(NamedTuple):
         """What one sweep would add to `x`."""
         return self.rewards - self.apply(x)
 
-    def matrix(self, *, at_once: bool = True) -> Array:
-        """`gamma P`. Its columns are computed all at once, or one by one to save memory."""
-        identity = jnp.eye(self.chain.num_states, dtype=self.chain.dtype)
-        return (jax.vmap(self.carry)(identity) if at_once else lax.map(self.carry, identity)).T
+    def matrix(self) -> Array:
+        """`gamma P`."""
+        return jax.vmap(self.carry)(jnp.eye(self.chain.num_states, dtype=self.chain.dtype)).T
 
 
 class Solved(NamedTuple):
@@ -162,9 +161,9 @@ def invert(moves: Array, leak: Array) -> Array:
     return lax.fori_loop(0, size, eliminate_state, jnp.column_stack([moves, leak]))[:, :size]
 
 
-def eliminate(system: System, *, transpose: bool = False, at_once: bool = True) -> Solved:
-    """Solve a small system, or the one with P transposed, by inverting its matrix."""
-    b, inverse = system.rewards, invert(system.matrix(at_once=at_once), system.leak)
+def eliminate(system: System, moves: Array, *, transpose: bool = False) -> Solved:
+    """Solve a small system, or the one with P transposed, given its matrix `gamma P`."""
+    b, inverse = system.rewards, invert(moves, system.leak)
     if transpose:
         x = jnp.matmul(b, inverse, precision=full_precision(b))
         return Solved(x, jnp.isfinite(x).all(), jnp.int32(1))

@@ -132,6 +132,10 @@ class MDP(abc.ABC):
         """The one-action model that takes `action[s]` in state s, if it can be stored cheaply."""
         return None
 
+    def blend(self, policy: Array) -> "MDP | None":
+        """The same for a policy that draws its actions with probabilities `[A, S]`."""
+        return None
+
     # What the error bound needs to know of rounding.
 
     @property

@@ -123,7 +123,7 @@ primitive.multiple_results = True
 
 def _run_lanes(*leaves: Any, call: Call, in_tiles: bool = True) -> list[Any]:
     one_lane = functools.partial(call.run_lane, call.held)
-    most = tiles.lanes_in_a_tile(call.lane_bytes, call.batch.own_bytes(leaves))
+    most = call.batch.tile_size(leaves, call.lane_bytes)
     *results, missed = tiles.map_lanes(one_lane, leaves, call.batch, most if in_tiles else None)
     return [*results, jnp.max(missed, initial=0)]
 

@@ -72,7 +72,12 @@ def test_each_algorithm_stops_with_a_true_bound(algorithm):
 
 def test_the_gradient_is_that_of_the_optimal_value():
     slope = differentiate_value(
-        equation, 0.9, 1.0, VALUE, jnp.int32(POLICY), lambda system: eliminate(system).x
+        equation,
+        0.9,
+        1.0,
+        VALUE,
+        jnp.int32(POLICY),
+        lambda system: eliminate(system, system.matrix()).x,
     )
     above, below = (
         reference.policy_iteration(TRANSITIONS, REWARDS, 0.9 + h)[0] for h in (1e-6, -1e-6)
