@@ -49,5 +49,6 @@ def sum_rewards(
     grain = spread(xp.maximum(4 * xp.spacing(xp.minimum(size, limits.max) / 2), limits.tiny))
     coarse = xp.round(frozen / grain) * grain
     mean, error = mean_reward(total(coarse) + total(terms - coarse), size)
+    error = xp.where(abs(total(frozen)) == size, 0, error)  # The terms have one sign.
     # Each of n remainders is up to two roundings of the size, and their sum rounds n times.
     return mean, error * xp.asarray(1 + unit * count * count / 2, error.dtype)

@@ -17,7 +17,7 @@ from jaxdp.certificate import enclosure, statewise, ties
 from jaxdp.certificate.stall import NEGLIGIBLE
 from jaxdp.certificate.statewise import Errors
 from jaxdp.core.checks import is_traced
-from jaxdp.core.reductions import is_single, near_best, norm, peak, peaks
+from jaxdp.core.reductions import is_single, near_best, norm, peak, peaks, top
 from jaxdp.core.solution import Solution, Status, with_status
 from jaxdp.fast.choice import SHORT_HORIZON, Method
 from jaxdp.solvers import undiscounted
@@ -102,17 +102,21 @@ def _sharpen_bound(problem: Problem, progress: Progress) -> Progress:
     is_proven = reached
     if problem.tol is None:
         earned = bellman.rule.earned(advantages - rounding, policy, bellman.mdp.terminal)
-        width = ranges.high - jnp.minimum(ranges.low, -peak(-earned))
-        loss = jnp.maximum(bound, round_up(width * horizon))
-        is_allowed = loss <= tolerance.allowed(smallest - bound, scale)
-        is_allowed &= bounds.longest < jnp.inf
-        # Where every step costs c, a state worth -v is at most v / c steps from the end, and loses
-        # `width` in each. So all states are right to the same share of their own values. A later
-        # choice among tied actions may add to the width.
         may_tie = ties.tied(advantages, rounding, 2 * ties.own_margin(value))
-        width += 2 * ties.own_margin(scale) + 4 * peak(jnp.where(may_tie, rounding, 0))
+        shortfall, blur, change = peaks(
+            -earned, top(jnp.where(may_tie, rounding, 0)), abs(bellman.best(advantages))
+        )
+        width = ranges.high - jnp.minimum(ranges.low, -shortfall)  # What one step may lose.
+        loss = jnp.maximum(bound, round_up(width * horizon))
+        is_small = (loss <= tolerance.allowed(smallest - bound, scale)) & (bounds.longest < jnp.inf)
+        # Where every step costs c, a state worth -v is at most v / c steps from the end. So all
+        # states are right to one share of their own values, whichever tied action is taken later.
+        width += 2 * ties.own_margin(scale) + 4 * blur
         is_relative = width <= ACCURACY[value.dtype.name] * (bounds.step_cost - 2 * width)
-        is_proven |= has_stalled & (is_allowed | (is_relative & (shift == 0)))
+        # If 0 is a fixed point, the only errors are those of fair gambles, each a few roundings of
+        # its own stakes, which count towards the scale.
+        is_zero = (ranges.scale == 0) & (change == 0)
+        is_proven |= has_stalled & (is_small | (is_relative & (shift == 0)) | is_zero)
     is_proven &= bound < jnp.inf
 
     fields = {"value": value + shift, "policy": policy.T, "error_bound": bound}

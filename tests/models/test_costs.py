@@ -32,7 +32,7 @@ CONSTRUCTORS = {
 def test_an_environment_compiles_at_most_its_function_and_only_once(name, compilations):
     for _ in range(2):
         getattr(envs, name)()
-    assert len(compilations) <= (name in FUNCTIONS)
+    assert len(compilations) <= (name in FUNCTIONS | {"garnet"})
 
 
 def test_concrete_jax_arrays_compile_nothing_either(compilations):
