@@ -77,6 +77,12 @@ def prune(jaxpr: Any) -> Any:
     return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
 
 
+def run_pruned(function: Callable[..., list[Any]], *inputs: Any) -> list[Any]:
+    """`function(*inputs)`, without what no result needs. XLA misses some of that inside loops."""
+    closed = jax.make_jaxpr(function)(*inputs)
+    return evaluate(prune(open_constants(closed)), [*closed.consts, *inputs])
+
+
 _COPIES: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 """What `copy_arrays` made of each jaxpr, or None if it had no array to copy."""
 

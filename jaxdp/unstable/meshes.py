@@ -22,7 +22,6 @@ from jax._src.sharding_impls import SPMDAxisContext
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
 
-from jaxdp.unstable import jaxprs
 from jaxdp.unstable.internals import Primitive
 
 T = TypeVar("T")
@@ -91,16 +90,9 @@ def lower_plainly(function: Flat, has_x64: bool, context: Any, *operands: Any) -
 
     That happens late, when the caller may have left its `jax.enable_x64`.
     """
-
-    def without_dead_code(*inputs: Any) -> list[Any]:
-        closed = jax.make_jaxpr(function)(*inputs)
-        return jaxprs.evaluate(
-            jaxprs.prune(jaxprs.open_constants(closed)), [*closed.consts, *inputs]
-        )
-
     with _plainly(), jax.enable_x64(has_x64):
         plain = context.replace(avals_in=[_plain(x) for x in context.avals_in])
-        return mlir.lower_fun(without_dead_code)(plain, *operands)
+        return mlir.lower_fun(function)(plain, *operands)
 
 
 _hidden = Primitive("jaxdp_on_mesh")

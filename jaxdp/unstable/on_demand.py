@@ -157,6 +157,8 @@ def _batch(leaves: list[Any], axes: list[int | None], *, call: Call) -> tuple[An
 def _lower(context: Any, *operands: Any, call: Call) -> Any:
     # XLA can share out one batch among devices, but not a loop over its tiles.
     run = functools.partial(_run_lanes, call=call, in_tiles=not meshes.is_partitioned(context))
+    if not all(call.wanted):
+        run = functools.partial(jaxprs.run_pruned, run)
     return meshes.lower_plainly(run, call.has_x64, context, *operands)
 
 

@@ -106,7 +106,7 @@ def _fact_of_constant(x: Any) -> _Fact:
 
 
 def _mark_of(facts: Sequence[_Fact]) -> Any:
-    marks = [fact.mark for fact in facts if isinstance(fact.mark, np.ndarray)]
+    marks: list[Any] = [fact.mark for fact in facts if isinstance(fact.mark, np.ndarray)]
     return functools.reduce(np.maximum, marks, 0)
 
 

@@ -80,7 +80,10 @@ def flat(**changes):
         ),
         (lambda: jaxdp.sparse_mdp(changed(NEXT, (2, 0, 1), 2**32 + 1), P, R), "found 4294967297"),
         (lambda: flat(probability=[0.5, 0.4]), "state 0, action 0 sum to 0.9"),
-        (lambda: flat(next_state=[0, 2], num_states=2), "next_state must be whole numbers from 0 to 1, found 2"),
+        (
+            lambda: flat(next_state=[0, 2], num_states=2),
+            "next_state must be whole numbers from 0 to 1, found 2",
+        ),
         (lambda: flat(state=[0, -1]), "state must be from 0 .* found -1"),
         (lambda: flat(action=[0, 0.5]), "action must hold whole numbers, found 0.5"),
         (lambda: flat(action=[0, 10**9]), "too many pairs"),

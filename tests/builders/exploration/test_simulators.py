@@ -22,7 +22,7 @@ with warnings.catch_warnings(), jax.enable_x64(False):
     from experiments import simulators
 
 pytestmark = pytest.mark.exhaustive
-PAGE = (Path(__file__).parents[2] / "docs" / "rl.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[3] / "docs" / "rl.md").read_text(encoding="utf-8")
 EPISODES = 500
 
 
