@@ -144,7 +144,7 @@ def audit(run, count):
 
 
 def runs():
-    """Every solver and start under `jit`, and a sample of the calls that compile other stages."""
+    """Every solver and start under `jit`, and a sample of the calls that compile other branches."""
     for (criterion, solvers), precision in itertools.product(CRITERIA.items(), oracle.ACCURACY):
         starts = ["cold"] if criterion.endswith("finite") else STARTS
         for solver, start in itertools.product(solvers, starts):

@@ -132,9 +132,9 @@ class Numbering:
         if self.count + len(rows) > len(self.words):
             self._grow(self.count + len(rows))
         numbers, last = np.empty(len(rows), np.int32), len(self.slots) - 1
-        todo, slot = np.arange(len(rows)), _first_slot(rows, len(self.slots)).astype(np.intp)
+        waiting, slot = np.arange(len(rows)), _first_slot(rows, len(self.slots)).astype(np.intp)
         items, known = _as_items(rows), _as_items(self.words)
-        while len(todo):
+        while len(waiting):
             found = self.slots[slot]
             if len(empty := (found == ABSENT).nonzero()[0]):
                 # The rows that meet in an empty slot all write their place in it, in reverse, so
@@ -144,11 +144,11 @@ class Numbering:
                 new = empty[self.slots[wanted] == empty]
                 begin, self.count = self.count, self.count + len(new)
                 self.slots[slot[new]] = np.arange(begin, self.count)
-                known[begin : self.count] = items[todo[new]]
+                known[begin : self.count] = items[waiting[new]]
                 found[empty] = self.slots[wanted]
-            numbers[todo] = found
-            differs = (known[found] != items[todo]).nonzero()[0]  # These try the next slot.
-            todo, slot = todo[differs], (slot[differs] + 1) & last
+            numbers[waiting] = found
+            differs = (known[found] != items[waiting]).nonzero()[0]  # These try the next slot.
+            waiting, slot = waiting[differs], (slot[differs] + 1) & last
         return numbers
 
     def _grow(self, least: int) -> None:
@@ -157,12 +157,12 @@ class Numbering:
         self.words = np.empty((room, width), np.uint32)
         self.words[: self.count] = known
         self.slots = np.full(_SLOTS_A_STATE * room, ABSENT, np.int32)
-        todo, slot = np.arange(self.count), _first_slot(known, len(self.slots))
-        while len(todo):
+        waiting, slot = np.arange(self.count), _first_slot(known, len(self.slots))
+        while len(waiting):
             is_empty = self.slots[slot] == ABSENT
-            self.slots[slot[is_empty]] = todo[is_empty]
-            left = self.slots[slot] != todo
-            todo, slot = todo[left], (slot[left] + 1) & (len(self.slots) - 1)
+            self.slots[slot[is_empty]] = waiting[is_empty]
+            left = self.slots[slot] != waiting
+            waiting, slot = waiting[left], (slot[left] + 1) & (len(self.slots) - 1)
 
 
 def look_up(slots: Array, known: Array, words: Array) -> Array:
