@@ -47,7 +47,7 @@ def cvar(chances: np.ndarray, tail: float) -> float:
 
 
 def run(config: Config) -> dict[float, np.ndarray]:
-    """For each reward of a fall that the planner believes in, the distribution in the true model."""
+    """The distribution in the true model, for each reward of a fall that the planner fears."""
     cliff = functools.partial(jaxdp.envs.cliff_walking, slip=config.slip)
     return {
         fall: distribution(

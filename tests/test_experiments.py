@@ -107,7 +107,7 @@ def test_precaution_holds_the_interest_rate_below_impatience(run):
 def test_caution_lowers_the_mean_return_and_raises_its_worst_tail(run):
     bold, cautious = run("return_distribution").values()
     cliff = jaxdp.envs.cliff_walking(slip=0.005)
-    best = reference.backward_induction(*jaxdp.to_dense(cliff), 30)[0][0] @ np.asarray(cliff.start)
+    best = reference.backward_induction(*jaxdp.to_dense(cliff), 40)[0] @ np.asarray(cliff.start)
     assert cvar(bold, 1) == pytest.approx(best, abs=1e-9)
     assert cvar(np.array([0.9, 0, 0.05, 0.05]), 0.08) == pytest.approx(-(0.15 + 0.06) / 0.08)
     assert cvar(cautious, 1) < cvar(bold, 1)

@@ -56,7 +56,7 @@ def classify(mdp: MDP, cycles: Cycles, active: Array) -> Cycles:
 
     advantages, rounding = bellman.advantages(run.value), bellman.rounding(run.value)
     kept = bellman.rule.earned(advantages, policy, mdp.terminal)
-    noise = bellman.noise(policy, run.value, kept) * roundoff(zero) ** _CAUTION
+    noise = bellman.uncertainty(policy, run.value, kept) * roundoff(zero) ** _CAUTION
     better = jnp.where(
         top(advantages - rounding) > noise, first_best(advantages - rounding), policy
     )

@@ -58,7 +58,7 @@ class Relaxation(Algorithm):
 
     def step(self, bellman: "FastBellman", old: Iterate, pace: Pace) -> Step:  # type: ignore[override]
         value = bellman.relax(old.value, pace.sweeps)
-        is_slow = self.patience is not None and pace.done + pace.sweeps > self.patience
+        is_slow = self.patience is not None and pace.sweeps_so_far + pace.sweeps > self.patience
         return Step(Iterate(value), bellman.backup(value) - value, pace.sweeps, is_last=is_slow)
 
     def limit(self, bellman: Bellman) -> int:

@@ -82,7 +82,7 @@ class Nature(NextStateRule):
             solved = fixed.solve(linear, value, enough)
             new = jnp.where(active, jnp.where(fixed.mdp.terminal, 0, solved.x), value)
             left, residual = linear.residual(new), chain.advantages(new)[0] + bonus
-            noise = 2 * chain.noise(only, new, left) + enough + chain.rounding(new)[0]
+            noise = 2 * chain.uncertainty(only, new, left) + enough + chain.rounding(new)[0]
             return new, sweeps + solved.sweeps + 1, active & (abs(residual - left) > noise).any()
 
         start = guess, jnp.int32(0), jnp.asarray(bellman.active)

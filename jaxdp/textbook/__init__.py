@@ -14,4 +14,13 @@ Everything else in the package makes these faster, surer or wider, and none of i
 
 S is the number of states and A the number of actions. A table over both is `[A, S]`. V* is the
 optimal value, and `T v` is one backup of the value v.
+
+A few helpers come from `jaxdp.core`:
+
+- `top` and `total` are the maximum and the sum over actions. `pick` takes one action in each state.
+- `peak` is the maximum over all entries, `peaks` that of several arrays, and `norm` is `max|x|`.
+- `roundoff` is the largest relative error of one float operation, half the machine epsilon.
+- A `Discount` holds `gamma` and its `complement`, `1 - gamma`. Its `leak` is the share of a value
+  that a step loses, `1 - gamma (1 - ending)`.
+- `@model` makes a class an immutable dataclass that JAX can pass through its transformations.
 """

@@ -30,7 +30,7 @@ class Pace(NamedTuple):
 
     sweeps: Array | int
     """How many passes over the states to make before the stop is tested again."""
-    done: Array
+    sweeps_so_far: Array
     """How many it has asked for so far."""
     goal: Array | float
     """The loop will stop once `T v - v` is about this small."""
@@ -41,8 +41,9 @@ class Step(NamedTuple):
 
     iterate: Iterate
     change: Array
-    """`T v - v` for the new value, or a vector within whose range that lies. The error bound rests
-    on this alone, so an algorithm that reports it truly cannot make the answer wrong."""
+    """`T v - v` for the new value, or a vector within whose range that lies. If episodes can end,
+    the range is taken to include 0. The error bound rests on this alone, so an algorithm that
+    reports it truly cannot make the answer wrong."""
     sweeps: Array | int
     """The passes over the states that it made."""
     moved: Array | None = None
@@ -94,7 +95,8 @@ class ValueIteration(Algorithm):
         value = bellman.backup(previous)
         moved = value - previous
         # `T value - value` is `T value - T previous`. In each state that lies between the smallest
-        # and the largest entry of `gamma * moved`, so one more backup is not needed to bound it.
+        # and the largest entry of `gamma * moved`, where the end of an episode counts as an entry
+        # of 0. So one more backup is not needed to bound it.
         return Step(Iterate(value), bellman.discount.gamma * moved, pace.sweeps, moved)
 
 

@@ -103,15 +103,15 @@ class Bellman:
         if self.mdp.num_actions == 1 and policy.ndim == self.rule.policy_ndim:
             return Improvement(policy, change)
         kept = self.rule.earned(advantages, policy, self.mdp.terminal)  # 0 for an exact value.
-        noise = self.noise(policy, value, kept)
-        greedy = self.rule.greedy(advantages, advantages >= (top(advantages) - noise / 2)[None])
+        doubt = self.uncertainty(policy, value, kept)
+        greedy = self.rule.greedy(advantages, advantages >= (top(advantages) - doubt / 2)[None])
         if greedy.shape != policy.shape:  # A random first policy gives way to actions at once.
             return Improvement(greedy, change)
-        switch = change - kept > jnp.maximum(2 * noise, least_gain)
+        switch = change - kept > jnp.maximum(2 * doubt, least_gain)
         switch = switch if policy.ndim == 1 else switch[None]
         return Improvement(jnp.where(switch, greedy, policy), change)
 
-    def noise(self, policy: Array, value: Array, residual: Array) -> Array:
+    def uncertainty(self, policy: Array, value: Array, residual: Array) -> Array:
         """`[S]`, how wrong an advantage may be, judging by the residual of the policy's equation.
 
         The worst residual counts for every state, but in proportion to that state's own size, so
@@ -124,7 +124,8 @@ class Bellman:
         return jnp.minimum(largest, share * size) + roundoff(value) * size
 
     # Near the answer, `q` and `v` are large and nearly equal, so `q - v` would be mostly rounding.
-    # Written as `r + gamma E[v(s') - v(s)] - leak v(s)`, it has no term as large as the value.
+    # Written as `r + gamma E[v(s') - v(s)] - leak v(s)`, it has no term as large as the value,
+    # provided that the model's `drift` subtracts before it averages, as the stored kinds do.
 
     @property
     def leak(self) -> Array:
@@ -140,7 +141,10 @@ class Bellman:
 
     @jax.jit
     def rounding(self, value: Array) -> Array:
-        """A bound on the error in each of `advantages(value)`, `[A, S]`."""
+        """A bound on the error in each of `advantages(value)`, `[A, S]`.
+
+        The loop does without it. It serves the finer bounds that are found after a run has stalled.
+        """
         here, gamma = self.linearise(value), self.discount.gamma
         mdp, largest = here.mdp, norm(value)
         size = jnp.where(mdp.available, abs(mdp.rewards), 0)

@@ -56,7 +56,7 @@ class Ranges(NamedTuple):
 
 
 class Estimate(NamedTuple):
-    """V* is within `bound` of `v + shift`, in every state."""
+    """V* is within `bound` of `v + shift` in every state, so a solver returns `v + shift`."""
 
     shift: Array
     bound: Array
@@ -142,7 +142,7 @@ class Bounds(NamedTuple):
         plain = round_up(ranges.residual * horizon)
         middle = (ranges.low + ranges.high) / 2 * self.longest
         half_width = round_up((ranges.high - ranges.low) / 2 * self.longest)
-        # Computing the middle and adding it to the value round too.
+        # Computing the middle takes up to eight roundings, and adding it to the value up to two.
         roundings = BOUND_ROUNDINGS / 2 * abs(middle) + 2 * (ranges.scale + abs(middle))
         shifted = half_width + roundoff(middle) * roundings
         shifts = may_shift & ((ranges.low > 0) | (ranges.high < 0)) & (shifted < plain)

@@ -119,7 +119,7 @@ class System(NamedTuple):
         return self.rewards + self.carry(x)
 
     def apply(self, x: Array) -> Array:
-        """`x - gamma P x`, without subtracting two large and nearly equal numbers."""
+        """`x - gamma P x`, by `drift`, so that no two large and nearly equal numbers cancel."""
         return self.leak * x - self.discount.gamma * self.chain.drift(x)[0]
 
     def residual(self, x: Array) -> Array:

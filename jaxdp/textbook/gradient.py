@@ -6,8 +6,8 @@ change in the model leaves that policy optimal, unless two actions tie. Differen
     dv = (I - gamma P)^-1 d(r + gamma P v),
 
 where the derivative on the right holds v fixed. That is one more linear solve, however many
-iterations found v. It is written in terms of the solver's own result, so differentiating it again
-gives the right higher derivatives.
+iterations found v. `solvers.harness` gives JAX this rule. The v in it is the solver's own result,
+which has this same rule, so differentiating again gives the right higher derivatives.
 
 A soft policy does change with the model. But it is a maximum, and at a maximum a small change in
 the policy has no first-order effect on the value, so the same formula holds.
@@ -49,5 +49,6 @@ def differentiate_value(
     def system_at(inputs: Inputs) -> System:
         return equation(inputs).linearise(value).system(policy)
 
+    # The residual is `r + gamma P v - v`. With v fixed, its derivative is the right side above.
     _, push = jax.jvp(lambda inputs: system_at(inputs).residual(value), (inputs,), (direction,))
     return solve(system_at(inputs)._replace(rewards=push))

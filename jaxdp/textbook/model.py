@@ -154,13 +154,18 @@ class MDP(abc.ABC):
 
     @property
     def reward_errors(self) -> Array:
-        """`[A, S]`, the `reward_error` of each entry."""
+        """`[A, S]`, the `reward_error` of each entry.
+
+        A model with no `row_errors` takes a reward of 0 to be exact, as that of a fair gamble.
+        """
         if self.row_errors is None:
             return jnp.where(self.rewards == 0, 0, self.reward_error)
         return self.row_errors
 
     def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
-        """`E[value(s') - value(s)]`, `[A, S]`. With `through=abs`, at least the mean size of that.
+        """The sum of `p(s') (value(s') - value(s))` over the ways to continue, `[A, S]`.
+
+        With `through=abs`, it is at least the sum of the sizes of those terms.
 
         Values can be huge while neighbours differ little. A model that subtracts before it averages
         then rounds far less than this default does.

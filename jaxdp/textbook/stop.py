@@ -19,7 +19,7 @@ two bounds wide, and taking the first of tied actions may cost one more."""
 
 
 class Tolerance(NamedTuple):
-    """The caller's `tol`, or the default, which is relative to the size of the values."""
+    """The caller's `tol`. The default is a share of the least of 1, `max|r|` and `max|v|`."""
 
     tol: Array | None
     reward_size: Array
@@ -29,7 +29,11 @@ class Tolerance(NamedTuple):
         return jnp.minimum(1, jnp.minimum(self.reward_size, scale))
 
     def target(self, scale: Array) -> Array:
-        """The bound that ends a run. Float32 has no digits to spare, so it aims at one rounding."""
+        """The bound that ends a run.
+
+        Float32 has no digits to spare. Its target is out of reach, so it runs until it stalls, and
+        is then judged by `allowed`.
+        """
         if self.tol is not None:
             return self.tol
         share = roundoff(scale) if is_single(scale) else ACCURACY["float64"] / POLICY_LOSS
@@ -91,7 +95,11 @@ class Reading(NamedTuple):
 
 
 class StallTest(Protocol):
-    """Tells when more sweeps cannot lower the bound, because all that is left is rounding."""
+    """Tells when more sweeps cannot lower the bound, because all that is left is rounding.
+
+    That is so once the change is as small as the values' last digits, or has long stopped falling.
+    It decides only when to stop, and never what the bound is. `certificate.stall` has the details.
+    """
 
     def first(self) -> Any:
         """What it knows before any step. It has a flag `stalled`."""
