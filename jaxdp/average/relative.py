@@ -47,6 +47,9 @@ class _Spread(NamedTuple):
 class _RelativeValueIteration(Algorithm):
     """Sweeps for as long as the span falls quickly, and keeps the values near 0."""
 
+    enough: Array | float
+    """A span that ends the run before it has fallen to rounding."""
+
     def start(self, bellman: Bellman, given: Iterate) -> Iterate:
         zero = jnp.zeros_like(given.value[0])
         return Iterate(given.value, memory=_Spread(zero, zero + jnp.inf, zero))
@@ -58,20 +61,21 @@ class _RelativeValueIteration(Algorithm):
         fall, rise, depth, height = peaks(-change, change, -value, value)
         new = _Spread((rise - fall) / 2, rise + fall, jnp.maximum(depth, height))
         is_quick = new.span < _SHRINK * old.memory.span
-        is_last = ~is_quick | (new.span <= JITTER * roundoff(value) * new.size)
+        floor = jnp.maximum(JITTER * roundoff(value) * new.size, self.enough)
+        is_last = ~is_quick | (new.span <= floor)
         # Half a step keeps a periodic chain from swinging.
         bias = value + change / 2 - (height - depth) / 2
         memory = select_active(bellman.active, new, old.memory)
         return Step(Iterate(bias, memory=memory), change, _TURN, is_last=is_last)
 
 
-def _flatten(bellman: Bellman, bias: Array) -> tuple[Run, Array]:
-    """Run relative value iteration, and say whether the span fell to rounding."""
-    run = iterate(_RelativeValueIteration(), bellman, Iterate(bias), limit=MOST_ITERATIONS)
+def _flatten(bellman: Bellman, bias: Array, enough: Array | float) -> tuple[Run, Array]:
+    """Run relative value iteration, and say whether the span fell to rounding or to `enough`."""
+    run = iterate(_RelativeValueIteration(enough), bellman, Iterate(bias), limit=MOST_ITERATIONS)
     # The worst case of the rounding in long float32 rows would pass a slow part off as noise.
     most = TIE_ROUNDINGS * roundoff(np.zeros((), np.float32))
     noise = jnp.minimum(JITTER * bellman.mdp.relative_error, most)
-    return run, run.memory.span <= noise * run.memory.size
+    return run, run.memory.span <= jnp.maximum(noise * run.memory.size, enough)
 
 
 def take_greedy(task: Task, found: Found, value: Value, blur: Array | float = 0.0) -> Found:
@@ -87,7 +91,7 @@ def take_greedy(task: Task, found: Found, value: Value, blur: Array | float = 0.
 
 
 @compiled
-def search(task: Task, init: Array | None) -> Found:
+def search(task: Task, init: Array | None, *, needs_bias: bool) -> Found:
     """The answer, if it `holds`. Otherwise the sweeps were slow, and it is of no use."""
     mdp, zero = task.mdp, jnp.zeros_like(task.mdp.start)
     bellman = undiscounted(mdp, task.active & ~anywhere(mdp.ending > 0))
@@ -95,13 +99,18 @@ def search(task: Task, init: Array | None) -> Found:
     # A disturbed start leaves those parts at different levels, which the second run then notices.
     share = min(_DISTURBANCE * roundoff(zero) * len(zero) ** 0.5, 1)
     guess = zero if init is None else finite_guess(init, mdp)
-    run, is_flat = _flatten(bellman, guess + share * norm(top(mdp.rewards)) * scramble(zero))
+    guess += share * norm(top(mdp.rewards)) * scramble(zero)
+    # Going on from a `tol` to rounding tells ties from near ties, if the model is small enough.
+    enough = 0.0 if task.tol is None or ties.can_settle(bellman) else task.tol
+    run, is_flat = _flatten(bellman, guess, enough)
     found = Found.unproven(zero.astype(jnp.int32), run.iterations, run.sweeps, zero)
     value = Value(zero + run.memory.gain, run.value, zero)
     found = take_greedy(task, found, value, ties.own_margin(run.memory.size))
+    if not needs_bias:
+        return found
 
     # The bias has a long-run mean of 0. That mean is the gain of a chain that pays the bias.
     chain = replace_rewards(follow(bellman.linearise(run.value).mdp, found.policy), run.value[None])
-    mean, is_level = _flatten(undiscounted(chain, is_flat & found.holds), zero)
+    mean, is_level = _flatten(undiscounted(chain, is_flat & found.holds), zero, enough)
     value = value._replace(bias=run.value - mean.memory.gain)
     return found._replace(value=value, sweeps=run.sweeps + mean.sweeps, holds=is_level)

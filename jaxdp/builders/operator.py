@@ -134,7 +134,8 @@ def operator_mdp(
         may_end=check_switch("may_end", may_end),
     )
     xp, is_used = namespace(*given), (rows.rewards > -np.inf) & ~rows.terminal[:, None]
-    scale = xp.where(mass > 0, rows.probabilities[..., 0] / xp.where(mass > 0, mass, 1), is_used)
+    whole = mass if rows.ending is None else mass + rows.ending
+    scale = xp.where(is_used, 1 / xp.where(is_used, whole, 1), 0)
     fields = table_fields(rows) | {"start": start, "valid": checks.valid, "scale": scale.T}
     return mark(
         on_device(OperatorMDP(**fields, operator=operator, terms=terms, work=work)), is_dead
@@ -195,9 +196,9 @@ def _probe(operator: Operator, *, terms: int, is_exact: bool) -> tuple[Array, Ar
     """
     like = operator.function.program.arguments[-1]
     ones, numbers = jnp.ones(like.size, like.dtype), jnp.arange(like.size, dtype=jnp.uint32)
-    mass = operator(ones)
-    fixed, sums = lax.stop_gradient((operator, mass))
-    slack = (2 * terms + 8) * roundoff(ones) * jnp.maximum(abs(sums), 1)
+    mass = operator.by_state(ones)
+    fixed, sums = lax.stop_gradient(operator).by_state, lax.stop_gradient(mass)
+    slack = (2 * terms + 8) * roundoff(ones)
 
     def states_of(n: Array) -> Array:
         if is_exact:
@@ -210,7 +211,7 @@ def _probe(operator: Operator, *, terms: int, is_exact: bool) -> tuple[Array, Ar
         value = _AMPLITUDE * states_of(n).astype(like.dtype)
         # A linear function is its own derivative, and XLA then computes the two only once.
         weight, slope = (x / _AMPLITUDE for x in jax.jvp(fixed, (value,), (value,)))
-        is_negative = (weight < -slack) | (weight > sums + slack)
+        is_negative = (weight < -slack) | (weight - sums > slack)
         fault = jnp.where(abs(weight - slope) <= slack, is_negative, _Fault.NOT_LINEAR)
         return jnp.maximum(faults, fault.astype(faults.dtype)), None
 
@@ -218,7 +219,7 @@ def _probe(operator: Operator, *, terms: int, is_exact: bool) -> tuple[Array, Ar
     is_linear = abs(jax.jvp(fixed, (ones,), (ones,))[1] - sums) <= slack
     faults = jnp.where(is_linear, _Fault.NONE, _Fault.NOT_LINEAR)
     faults = jnp.where(jnp.isfinite(sums), faults, _Fault.NOT_FINITE).astype(jnp.int8)
-    return mass.T, lax.scan(apply, faults, jnp.arange(count, dtype=jnp.uint32))[0].T
+    return mass, lax.scan(apply, faults, jnp.arange(count, dtype=jnp.uint32))[0]
 
 
 def _scatter(numbers: Array, seed: Array) -> Array:

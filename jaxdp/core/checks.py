@@ -271,7 +271,8 @@ class Checks:
             shapes = {"[*states]": states, **shapes, "coordinates, as integers": (len(states),)}
             if is_whole and given.shape == (len(states),) != (num_states,):
                 self.require(
-                    (given >= 0) & (given < np.array(states, np.int32)),
+                    (given >= 0)
+                    & (given < np.array(states, given.dtype if is_traced(given) else int)),
                     lambda _: f"start has the coordinates {given}, outside the states {states}",
                 )
                 strides = num_states // np.cumprod(states)

@@ -12,18 +12,22 @@ from jaxdp.core.reductions import peaks, roundoff
 from jaxdp.models.base import Table
 from jaxdp.unstable.tracing import Traced
 
+_FEW_ACTIONS = 4
+"""Up to this many, copies of a vector cost less than a broadcast does when it is transposed."""
+
 
 @model
 class Operator:
-    """A user's `expect` with its `params`, as a function of flat values: `[S] -> [A, S]`."""
+    """A user's `expect` with its `params`, as a function of flat values."""
 
     function: Traced
     params: Any
 
-    def __call__(self, value: Array) -> Array:
+    def by_state(self, value: Array) -> Array:
+        """`[S] -> [S, A]`."""
         like = self.function.program.arguments[-1]
         table = self.function(self.params, value.reshape(like.shape).astype(like.dtype))
-        return table.reshape(like.size, -1).astype(like.dtype).T
+        return table.reshape(like.size, -1).astype(like.dtype)
 
 
 @model
@@ -44,14 +48,15 @@ class OperatorMDP(Table):
         return (2 * self.terms + 8) * roundoff(self.start)
 
     def expect(self, value: Array) -> Array:
-        return self.scale * self.operator(value)
+        return self.scale * self.operator.by_state(value).T
 
     def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
         # What all values share changes no difference, so it is kept out of the rounding. That
         # would not help a row that ends, whose chance of doing so is itself a rounded sum.
         value = value - _shared_part(value) if self.done is None else value
         onward = jnp.where(self.scale > 0, 1 - self.ending, 0)
-        return self.expect(through(value)) + onward * through(-value)[None]
+        own = jnp.stack([through(-value)] * (len(onward) if len(onward) <= _FEW_ACTIONS else 1))
+        return self.expect(through(value)) + onward * own
 
     def __repr__(self) -> str:
         return super().__repr__().replace(f"up to {self.row_length:,} successors, ", "")

@@ -234,11 +234,11 @@ class _AverageReward(harness.Criterion):
         task, init = _pose(problem)
         if task.mdp.num_states <= SMALL_STATES or task.max_iterations is not None:
             return _read_off(problem, _improve(branches, task, init))
-        swept = relative.search(task, init)
+        swept = relative.search(task, init, needs_bias=task.tol is None or branches.wanted.value)
         task = task._replace(active=task.active & ~swept.holds)
         if not branches.includes(Rarity.OCCASIONAL, task.active):
             return _read_off(problem, swept)
-        return _read_off(problem, select(task.active, _improve(branches, task, init), swept))
+        return _read_off(problem, select(task.active, _improve(branches, task, init, swept), swept))
 
     def shapes(self, problem: _Problem) -> Solution:
         states = (problem.mdp.num_states,)
@@ -269,16 +269,30 @@ class _AverageReward(harness.Criterion):
         return jax.jvp(evaluate_policy, (point, result.value), (direction, slopes["value"]))[1]
 
 
-def _improve(branches: Branches, task: Task, init: Array | None) -> Found:
-    """Policy iteration, and then a finer bound and a finer bias if they are needed."""
-    if isinstance(task.mdp.next_state_rule, Mean):
+def _improve(
+    branches: Branches, task: Task, init: Array | None, swept: Found | None = None
+) -> Found:
+    """Policy iteration, and then a finer bound and a finer bias if they are needed.
+
+    If sweeps came first, it costs nothing where they were enough.
+    """
+    is_mean = isinstance(task.mdp.next_state_rule, Mean)
+
+    def iterate() -> Found:
+        if not is_mean:
+            return robust.search(task, init)
         sweeps_first = init is None and task.mdp.num_states > SMALL_STATES
-        found = search.search(task, search.first_policy(task, init, sweeps_first=sweeps_first))
+        return search.search(task, search.first_policy(task, init, sweeps_first=sweeps_first))
+
+    found = (
+        iterate()
+        if swept is None
+        else branches.when(Rarity.OCCASIONAL, task.active, iterate, swept)
+    )
+    if is_mean:
         is_loose = task.active & ~found.holds & ~found.is_cut
         sharpen = functools.partial(search.sharpen, task._replace(active=is_loose), found)
         found = branches.when(Rarity.RARE, is_loose, sharpen, found)
-    else:
-        found = robust.search(task, init)
     is_rough = task.active & found.holds & ~found.has_accurate_bias(task)
     refine = functools.partial(search.refine_bias, task._replace(active=is_rough), found)
     found = branches.when(Rarity.UNUSUAL, is_rough, refine, found)
@@ -313,5 +327,5 @@ def _read_off(problem: _Problem, found: Found) -> Solution:
 
 def _mean(start: Array, gains: Array) -> Array:
     """`start @ gains`, with no rounding if the gains are all the same."""
-    likeliest = gains[jnp.argmax(start)]
+    likeliest = gains[jnp.argmax(lax.optimization_barrier(start))]  # XLA folds it slowly.
     return likeliest + (start * (gains - likeliest)).sum()

@@ -66,3 +66,18 @@ def test_the_slope_of_a_swept_gain_is_the_stationary_distribution():
     policy = reference.average_reward(MIXING, REWARDS)[2]
     shares = np.linalg.matrix_power(MIXING[np.arange(S), policy], 512)[0]
     np.testing.assert_allclose(slope, shares[:, None] * np.eye(A)[policy], atol=1e-12)
+
+
+@pytest.mark.exhaustive
+def test_a_large_model_is_swept_only_as_far_as_its_tol_asks():
+    rng = np.random.default_rng(0)
+    transitions = 0.7 * np.eye(400)[:, None] + 0.3 * rng.dirichlet(np.ones(400), (400, 8))
+    rewards = rng.random((400, 8))
+    mdp, gains = (
+        jaxdp.dense_mdp(transitions, rewards),
+        reference.average_reward(transitions, rewards)[0],
+    )
+    rough, fine = (jaxdp.average_reward(mdp, tol=tol) for tol in (1e-3, None))
+    assert rough.converged
+    assert abs(rough.gains - gains).max() <= rough.error_bound <= 1e-3
+    assert 2 * rough.sweeps < fine.sweeps
