@@ -20,7 +20,7 @@ _WIDTH = 4
 
 
 def _slack(bellman: Bellman, value: Array, policy: Array) -> Array:
-    """`[S]`, what a step may be off, and the rounding of a bound here and at the next state."""
+    """`[S]`, how far one backup may move each value, with its rounding and that of a bound."""
     advantages, rounding = bellman.advantages(value), bellman.rounding(value)
     high = bellman.best(advantages + rounding)
     low = bellman.rule.earned(advantages - rounding, policy, bellman.mdp.terminal)

@@ -25,7 +25,7 @@ from jaxdp.textbook.rules import Mean
 from jaxdp.textbook.stop import Tolerance
 
 MOST_BACKUPS = 2**16
-"""A horizon's worth gains a factor of e, so over a short horizon these gain 10^28."""
+"""A horizon's worth of backups shrinks an error by e. At a horizon of 1,000, these do by 10^28."""
 _LIKELY = 16
 """An action that is this many times the largest bonus behind has no weight in a soft policy."""
 

@@ -20,7 +20,8 @@ _DAMPING = 7 / 8
 def tied(advantages: Array, rounding: Array, margin: Array, most: Array | float = jnp.inf) -> Array:
     """`[A, S]`, the actions that may be within `margin` of the best, and lose at most `most`.
 
-    The loss is beside the action whose lowest possible advantage is highest, which always ties.
+    Each advantage is known only to within its rounding. "The best" is the action with the highest
+    lower end, so that one always ties.
     """
     sure = top(advantages - rounding)
     may_tie = advantages + rounding >= (sure - margin)[None]
@@ -48,8 +49,8 @@ def settle(bellman: Bellman, value: Array, sweeps: Array) -> Array:
     """A copy of the value, taken down to rounding.
 
     Two actions that tie under V* can differ by twice the bound under the value, and which is ahead
-    would depend on the algorithm. A margin that wide would cost a horizon times the bound. The
-    value took `sweeps` to gain six digits, so four times as many gain the rest.
+    would depend on the algorithm. Calling all such pairs tied could lose that much in every step.
+    The value took `sweeps` to gain six digits, so four times as many gain the rest.
     """
     budget = jnp.minimum(SETTLING_WORK // work(bellman.mdp), 4 * (sweeps + _FEWEST_SWEEPS))
 
@@ -67,6 +68,10 @@ def settle(bellman: Bellman, value: Array, sweeps: Array) -> Array:
 
 
 def settled_margin(bellman: Bellman, value: Array, bound: Array, horizon: Array) -> Array:
-    """`[S]`, what a horizon's roundings can add up to, if the policy then loses at most `bound`."""
+    """`[S]`, the gap within which two actions tie under a value that is right to rounding.
+
+    Rounding can pile up over a horizon of steps. But the gap is capped, so that taking the worse
+    action at every step would still lose no more than `bound`.
+    """
     margin = own_margin(value) + own_margin(bellman.mdp.reward_range()[1])
     return jnp.where(horizon < jnp.inf, jnp.minimum(margin * horizon, bound / horizon), 0)

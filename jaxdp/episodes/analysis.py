@@ -13,7 +13,11 @@ from jaxdp.textbook.model import MDP
 
 
 class Episodes(NamedTuple):
-    """What the transformation needs. A state may stop if its value is infinite, or can be 0."""
+    """How to change a model so that every state can end.
+
+    It gains an action "stop", which pays 0 and ends. That is allowed where reward 0 can be kept
+    forever anyway, and where the true value is infinite and is put back afterwards.
+    """
 
     allowed: Array
     """`[A + 1, S]`, the actions that risk no state worth `-inf`, and "stop"."""

@@ -43,10 +43,11 @@ def endless_actions(mdp: MDP, active: Array) -> tuple[Cycles, Array]:
 
 
 def classify(mdp: MDP, cycles: Cycles, active: Array) -> Cycles:
-    """Find the best policy that ends, with "stop" allowed everywhere.
+    """Tell which cycles gain without limit, and whether one breaks even.
 
-    An improvement on it that never ends must gain on average. Elsewhere its value makes every
-    advantage at most 0, and a cycle can break even only on advantages of exactly 0.
+    Allow "stop" everywhere, and find the best policy that ends. If a policy that never ends would
+    improve on it, that policy gains on average. Elsewhere every advantage is at most 0, so a cycle
+    can break even only if all its advantages are exactly 0.
     """
     zero, stop = jnp.zeros_like(mdp.start), jnp.full(mdp.num_states, mdp.num_actions, jnp.int32)
     rewards = jnp.concatenate([jnp.where(cycles.forever, mdp.rewards, -jnp.inf), zero[None]])

@@ -18,7 +18,11 @@ from jaxdp.textbook.rules import Maximum
 
 @model
 class EpisodicBellman(FastBellman):
-    """Tables have A + 1 rows here. Two things change when a cycle can cost nothing."""
+    """Tables have A + 1 rows here, of which the last is the action "stop".
+
+    With no discount, a policy that never ends has no finite value to solve for. So an improvement
+    is kept only where the new policy still ends.
+    """
 
     mdp: Stoppable
 
@@ -56,9 +60,10 @@ class EpisodicBellman(FastBellman):
 def _raise_capped(
     bellman: EpisodicBellman, bound: Array, excess: Array, slack: Array, width: Array
 ) -> Array:
-    """An action that pays nothing is worth at most its best successor, with no rounding.
+    """Raise an upper bound, but for an action that pays 0, no higher than its best successor's.
 
-    Without that cap, the slack would build up around a free cycle forever.
+    Such an action cannot be worth more than that, however the mean rounds. Without this cap, the
+    allowance for rounding would be added again on each lap of a cycle that costs nothing.
     """
     mdp = bellman.mdp
     wanted = jnp.where(excess > 0, bound[None] + excess + slack[None], -jnp.inf)

@@ -73,7 +73,7 @@ def start_from(bellman: EpisodicBellman, episodes: Episodes, policy: Array) -> I
         (value, steps), ok, _ = lax.map(
             lambda b: solve_system(system._replace(rewards=b), active=bellman.active), sides
         )
-        # One step's reward must show beside the rounding of the value.
+        # Beyond this many steps, one step's reward would be lost in the rounding of the value.
         return value, tried, ok.all() & (TIE_ROUNDINGS * roundoff(steps) * norm(steps) < 1)
 
     begin = jnp.zeros_like(bellman.mdp.start), policy, ~bellman.active
@@ -84,7 +84,11 @@ def start_from(bellman: EpisodicBellman, episodes: Episodes, policy: Array) -> I
 
 
 def best_actions(bellman: EpisodicBellman, value: Array, margin: Array | float) -> Array:
-    """`[A + 1, S]`, 1 for the actions that tie for best, and tiny for those that may."""
+    """`[A + 1, S]`, weights for choosing a policy that ends.
+
+    An action that ties for best has weight 1. One that could tie if the value is a little off has
+    a tiny weight, and is taken only if no other leads to an end. The others have 0.
+    """
     advantages, rounding = bellman.advantages(value), bellman.rounding(value)
     unit, floor = roundoff(value), least_scale(value)
     noise = peak(abs(top(advantages)) / (abs(value) + floor))
@@ -113,7 +117,7 @@ def _shortest_episodes(bellman: EpisodicBellman, tied: Array) -> EpisodicBellman
 def _first_quickest(timed: EpisodicBellman, value: Array) -> tuple[Array, Array]:
     """The greedy policy of that equation, and whether it surely ends.
 
-    It does if the steps that remain fall by most of one at each step.
+    It does if each of its steps lowers the expected number of remaining steps by over a half.
     """
     saved, margin = timed.advantages(value), _SAME_LENGTH + ties.own_margin(value)
     return first_best(saved, margin), peak(abs(top(saved)) + margin) < 1 / 2
@@ -144,7 +148,7 @@ def quickest_by_sweeps(
 
 
 def quickest(bellman: EpisodicBellman, episodes: Episodes, weights: Array) -> Array:
-    """The same by policy iteration, for episodes of any length."""
+    """Of the best policies the one that ends soonest, by policy iteration."""
     policy, zero = ending_policy(bellman, episodes, weights), jnp.zeros_like(bellman.mdp.start)
     timed = _shortest_episodes(bellman, (weights == 1) | one_hot(policy, len(weights)))
     run = iterate(_QUICKEST, timed, Iterate(zero, policy), limit=_MOST_IMPROVEMENTS)

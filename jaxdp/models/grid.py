@@ -13,7 +13,7 @@ from jaxdp.core.checks import is_traced
 from jaxdp.core.pytrees import STATIC, model
 from jaxdp.core.reductions import anywhere, peaks, roundoff, stacked
 from jaxdp.core.sweeping import wide_sweeps
-from jaxdp.models import checkerboard, stencil
+from jaxdp.models import stencil
 from jaxdp.models.transitions import Outcomes
 from jaxdp.textbook.model import MDP
 
@@ -111,7 +111,7 @@ class GridMDP(MDP):
     def relax(self, value: Array, gamma: Array, count: Array | int) -> Array:
         worth = self.cell_rewards + gamma * value
         return self._best(
-            checkerboard.sweep_worth(self._stencil(gamma), worth, self.cols, count - 1)
+            stencil.sweep_red_black(self._stencil(gamma), worth, self.cols, count - 1)
         )
 
     def backups(self, value: Array, gamma: Array, count: Array | int) -> Array:
