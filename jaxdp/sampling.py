@@ -49,21 +49,27 @@ def sample_step(mdp: MDP, state: Input, action: Input, key: Array) -> Step:
         )
 
     state, action = index("state", state, mdp.num_states), index("action", action, mdp.num_actions)
-    return _step(mdp, state, action, key, checks.valid, mdp.terminal)
+    return _one_step(mdp, state, action, key, checks.valid)
 
 
 @compiled
-def _step(mdp: MDP, state: Array, action: Array, key: Array, valid: Array, ends: Array) -> Step:
+def _one_step(mdp: MDP, state: Array, action: Array, key: Array, valid: Array) -> Step:
+    return _step(mdp, state, action, jax.random.uniform(key, (), mdp.dtype), valid, mdp.terminal)
+
+
+def _step(mdp: MDP, state: Array, action: Array, luck: Array, valid: Array, ends: Array) -> Step:
     row = Outcomes(*(table[action] for table in capabilities.outcomes_of(mdp, state)))
-    drawn = _draw(key, row.probability)
+    drawn = _draw(luck, row.probability)
     next_state = row.next_state[drawn].astype(jnp.int32)
     done = row.done[drawn] | ends[next_state]
     reward = jnp.where(valid & mdp.valid, row.reward[drawn], jnp.nan)
     return Step(state, action, reward, next_state, done, ~mdp.terminal[state])
 
 
-def _draw(key: Array, chances: Array) -> Array:
-    return jax.random.choice(key, len(chances), p=lax.stop_gradient(chances)).astype(jnp.int32)
+def _draw(luck: Array, chances: Array) -> Array:
+    """The outcome on which a uniform number from [0, 1) falls. It never has a chance of 0."""
+    totals = jnp.where(chances > 0, jnp.cumsum(lax.stop_gradient(chances)), 0)
+    return lax.argmax(totals >= (1 - luck) * totals.max(), 0, jnp.int32)
 
 
 def sample_trajectory(
@@ -100,9 +106,8 @@ def _trajectory(
     periods: Periods, key: Array, start: Array | None, is_valid: Array
 ) -> tuple[Step, Array]:
     def advance(carry: tuple[Array, Array], period: tuple[Array, Array]) -> tuple[Any, Any]:
-        (state, over), (t, key) = carry, period
+        (state, over), (t, (choose, move)) = carry, period
         mdp, policy, valid = periods.at(t)
-        choose, move = jax.random.split(key)
         action = policy[state] if policy.ndim == 1 else _draw(choose, policy[:, state])
         # Whether the next state is terminal is for the next period's model to say.
         terminal = periods.model(jnp.minimum(t + 1, periods.horizon - 1)).terminal
@@ -111,6 +116,7 @@ def _trajectory(
         step = jax.tree.map(lambda a, b: jnp.where(over, a, b), padding, step)
         return (step.next_state, step.done), (step, valid)
 
-    first, rest = jax.random.split(key)
-    begin = _draw(first, periods.model(0).start if start is None else start), jnp.bool_(False)
-    return lax.scan(advance, begin, (periods.times, jax.random.split(rest, periods.horizon)))[1]
+    # One call draws all the numbers, which costs far less than a key for each step.
+    luck = jax.random.uniform(key, (periods.horizon + 1, 2), periods.dtype)
+    first = _draw(luck[0, 0], periods.model(0).start if start is None else start)
+    return lax.scan(advance, (first, jnp.bool_(False)), (periods.times, luck[1:]))[1]

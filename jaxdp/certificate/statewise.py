@@ -17,11 +17,11 @@ from jax import Array
 
 from jaxdp.certificate import ties
 from jaxdp.core.control import repeat
-from jaxdp.core.reductions import norm, peaks, roundoff, top
+from jaxdp.core.reductions import norm, peaks, roundoff, top, total
 from jaxdp.textbook.bellman import Bellman
 from jaxdp.textbook.bounds import round_up
 from jaxdp.textbook.model import MDP
-from jaxdp.textbook.rules import Mean
+from jaxdp.textbook.rules import LogSumExp, Mean
 from jaxdp.textbook.stop import Tolerance
 
 MOST_BACKUPS = 2**16
@@ -92,6 +92,11 @@ def back_up_errors(
     scale = -top(jnp.where(may_be_optimal, -gross, -jnp.inf))
     is_tied = mdp.available & (gaps[1] >= (top(gaps[0]) - ties.own_margin(value))[None])
     scale = jnp.maximum(scale, top(jnp.where(is_tied, gross, 0)))
+    if isinstance(bellman.rule, LogSumExp):
+        # The best policy gives each action at least this share of the weight that ours does.
+        doubt = top(jnp.where(mdp.available, highest - lowest, 0))
+        least = jnp.exp(-2 * doubt / bellman.rule.temperature)
+        scale = jnp.fmax(scale, least * total(policy * jnp.where(mdp.available, gross, 0)))
     scale = jnp.fmax(jnp.where(scale < jnp.inf, scale, 0), abs(value) - below - above)
     return Errors(below, above, scale)
 

@@ -52,8 +52,8 @@ _LAUNCH_WORK = 2**21
 """An accelerator backs up this many entries in the time that it takes to launch any sweep."""
 _MOST_ORDERED_WORK = 2**21
 """Ordering costs about as much as thirty sweeps. Beyond this, only a long horizon is worth it."""
-_FEWEST_SKIPPED = 4
-"""A sweep under one policy has overheads, and pays only if it skips this many entries a state."""
+_FEW_ACTIONS = 4
+"""With so few actions and no chance, a backup is as quick as picking and sweeping a policy."""
 _LONG_ROWS = 16
 """With this many successors a model mixes in a few sweeps, and a test costs little beside them."""
 
@@ -125,8 +125,8 @@ def choose(
 
     side = math.isqrt(states)  # Values take this many sweeps to cross a grid.
     patience, fallback = (None, None) if is_brief else (sweeps_worth_a_solve(mdp), fallback)
-    skipped = (mdp.num_actions - 1) * mdp.row_length
-    skips_work = is_hard and skipped >= _FEWEST_SKIPPED and capabilities.stores_policies(mdp)
+    is_lean = mdp.num_actions <= (_FEW_ACTIONS if mdp.row_length == 1 else 1)
+    skips_work = is_hard and not is_lean and capabilities.stores_policies(mdp)
     shares_work = lanes is not None and capabilities.backs_up_in_lanes(mdp, lanes)
     if (
         states > SMALL_STATES
@@ -160,7 +160,7 @@ def choose(
 def choose_linear_solver(system: System) -> LinearSolver:
     """Elimination for a small chain. A large one is iterated, and eliminated if that is slow."""
     chain, is_brief = system.chain, isinstance(system.discount, Brief)
-    if is_brief and SMALL_STATES < chain.num_states <= FACTORED_STATES:
+    if is_brief and chain.num_states <= FACTORED_STATES:
         return elimination.factorise
     if chain.num_states <= DIRECT_STATES:
         return elimination.invert_small

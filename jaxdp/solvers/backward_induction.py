@@ -45,6 +45,9 @@ from jaxdp.textbook.stop import ACCURACY, POLICY_LOSS, Tolerance
 from jaxdp.unstable.compiling import compiled
 from jaxdp.unstable.on_demand import Branches, Rarity
 
+_FEW_ACTIONS = 3
+"""Copying a row takes about as long as multiplying this many."""
+
 
 def backward_induction(
     mdp: Models,
@@ -187,9 +190,11 @@ class _Problem(NamedTuple):
         if policy is None:
             return Bellman(mdp, self.discount, self.rule, valid)
         mdp = with_bonus(mdp, self.rule, policy)
-        # Storing a policy's rows reads those of all actions, which pays only over many sweeps.
-        is_listed = isinstance(mdp, SparseMDP) and mdp.num_actions <= UNROLL
-        is_dear = is_listed or (policy.ndim == 2 and isinstance(mdp.next_state_rule, Mean))
+        # A policy's rows serve one backup, so storing them pays only if that skips many others.
+        is_dear = policy.ndim == 2 or mdp.num_actions <= (
+            UNROLL if isinstance(mdp, SparseMDP) else _FEW_ACTIONS
+        )
+        is_dear &= isinstance(mdp.next_state_rule, Mean)
         chain = Chain(mdp, policy) if is_dear else follow(mdp, policy)
         if self.periods.has_dead_ends:  # A mix of no actions would pay 0.
             chain = DeadEnds(chain, find_dead_ends(mdp)[None], mdp.terminal)

@@ -20,7 +20,7 @@ from tests.contracts import oracle, random_models
 from tests.contracts.harness import SOLVERS, build
 
 GAMMAS = [0.0, 0.3, 0.5, 0.9, 0.9, 0.99, 0.99, 0.999, 0.9999, 1 - 1e-9]
-HORIZON = 6
+HORIZON, BRIEF = 6, 0.995
 SWEEPING = ("jacobi", "gauss_seidel", "modified")
 LARGE = {"states_100": 100, "states_200": 200, "states_1040": 1040}
 """One size for each linear solver: elimination, iteration with a rescue, and iteration."""
@@ -47,7 +47,10 @@ class Case(NamedTuple):
 
 
 class Run(NamedTuple):
-    """One way to call one solver. `how` is jit, vmap, eager or sweep."""
+    """One way to call one solver. `how` is jit, vmap, eager, sweep or brief.
+
+    That last is `jit` with the promise of a brief horizon, under which other methods are chosen.
+    """
 
     criterion: str
     precision: str
@@ -90,8 +93,8 @@ def case(criterion, precision, seed):
     return Case(seed, arguments, {"init": init.astype(dtype), "tol": dtype(tol)}, truth)
 
 
-def _call(criterion, solver, arguments):
-    options = dict(arguments)
+def _call(criterion, solver, arguments, max_gamma=None):
+    options = arguments | ({} if max_gamma is None else {"max_gamma": max_gamma})
     mdp, gamma = build(options.pop("lists")), options.pop("gamma")
     if criterion == "evaluation":
         return jaxdp.evaluate_policy(mdp, options.pop("policy"), gamma, method=solver, **options)
@@ -102,13 +105,14 @@ def _call(criterion, solver, arguments):
     return SOLVERS[solver](mdp, gamma, **options)
 
 
-_jitted = jax.jit(_call, static_argnums=(0, 1))
+_jitted = jax.jit(_call, static_argnums=(0, 1, 3))
 
 
 def _solutions(run, calls):
     solve = functools.partial(_call, run.criterion, run.solver)
-    if run.how == "jit":
-        return [jax.device_get(_jitted(run.criterion, run.solver, call)) for call in calls]
+    if run.how in ("jit", "brief"):
+        promise = BRIEF if run.how == "brief" else None
+        return [jax.device_get(_jitted(run.criterion, run.solver, x, promise)) for x in calls]
     if run.how == "eager":
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", jaxdp.ConvergenceWarning)
@@ -133,6 +137,8 @@ def audit(run, count):
         cases = [c for c in cases if c.seed % SLOW_FOR_EACH_RUN == 1 or not c.truth.is_slow]
     if run.how == "eager":  # There, a model with no end raises.
         cases = [c for c in cases if c.truth.has_end]
+    if run.how == "brief":
+        cases = [c for c in cases if c.arguments["gamma"] <= BRIEF]
     calls = [c.arguments | {name: c.options[name] for name in STARTS[run.start]} for c in cases]
     statuses, faults = collections.Counter(), collections.defaultdict(list)
     for one, call, solution in zip(cases, calls, _solutions(run, calls), strict=True):
@@ -151,6 +157,8 @@ def runs():
             yield Run(criterion, precision, solver, start)
         for solver, how in itertools.product(solvers[:2], ("eager", "vmap", "sweep")):
             yield Run(criterion, precision, solver, "cold", how)
+        if criterion != "average" and not criterion.endswith("finite"):
+            yield from (Run(criterion, precision, solver, "cold", "brief") for solver in solvers)
 
 
 def main(count, words):

@@ -33,6 +33,8 @@ SLOW = [
     Run("soft_finite", "float32", "induction"),
     Run("average", "float32", "average"),
     Run("states_200", "float32", "policy"),
+    Run("optimal", "float32", "policy", "cold", "brief"),
+    Run("states_200", "float32", "policy", "cold", "brief"),
     Run("states_1040", "float64", "adaptive"),
 ]
 
