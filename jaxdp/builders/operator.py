@@ -113,7 +113,10 @@ def operator_mdp(
     work = max(work, rewards.size)
     with contextlib.nullcontext() if is_traced(operator) else eagerly():
         probed = _probe(operator, terms=terms, is_exact=count * work <= EXACT_WORK)
-    mass, faults = (as_array("expect", x) for x in probed)
+    sums, faults = (as_array("expect", x) for x in probed)
+    mass, faults = (
+        namespace(x).broadcast_to(x, rewards.shape).reshape(count, -1) for x in (sums, faults)
+    )
 
     def describe(state: int, action: int | None = None) -> str:
         name = Names().state(Space(states if len(states) > 1 else count), state)
@@ -133,10 +136,11 @@ def operator_mdp(
         num_states=count,
         may_end=check_switch("may_end", may_end),
     )
-    xp, is_used = namespace(*given), (rows.rewards > -np.inf) & ~rows.terminal[:, None]
-    whole = mass if rows.ending is None else mass + rows.ending
-    scale = xp.where(is_used, 1 / xp.where(is_used, whole, 1), 0)
-    fields = table_fields(rows) | {"start": start, "valid": checks.valid, "scale": scale.T}
+    if may_end:  # What a row lacks is not made up.
+        sums = (mass + rows.ending).reshape(rewards.shape)
+    xp, is_whole = namespace(sums), sums > 1 / 2  # Only a row that is not used can be far from 1.
+    scale = xp.where(is_whole, 1 / xp.where(is_whole, sums, 1), 0)
+    fields = table_fields(rows) | {"start": start, "valid": checks.valid, "scale": scale}
     return mark(
         on_device(OperatorMDP(**fields, operator=operator, terms=terms, work=work)), is_dead
     )
@@ -190,15 +194,19 @@ class _Fault:
 
 @compiled
 def _probe(operator: Operator, *, terms: int, is_exact: bool) -> tuple[Array, Array]:
-    """Each row's sum and its `_Fault`, both `[S, A]`.
+    """Each row's sum and its `_Fault`, in arrays that broadcast to `[*states, A]`.
 
     A probe is a set of states. Its weight in each row must lie between 0 and the row's sum.
     """
     like = operator.function.program.arguments[-1]
     ones, numbers = jnp.ones(like.size, like.dtype), jnp.arange(like.size, dtype=jnp.uint32)
-    mass = operator.by_state(ones)
-    fixed, sums = lax.stop_gradient(operator).by_state, lax.stop_gradient(mass)
+    distinct = linear_maps.find_distinct(operator.function.program)
+    mass = operator(ones)[distinct]
+    frozen, sums = lax.stop_gradient((operator, mass))
     slack = (2 * terms + 8) * roundoff(ones)
+
+    def fixed(value: Array) -> Array:
+        return frozen(value)[distinct]
 
     def states_of(n: Array) -> Array:
         if is_exact:

@@ -23,11 +23,11 @@ class Operator:
     function: Traced
     params: Any
 
-    def by_state(self, value: Array) -> Array:
-        """`[S] -> [S, A]`."""
+    def __call__(self, value: Array) -> Array:
+        """`[S] -> [*states, A]`."""
         like = self.function.program.arguments[-1]
         table = self.function(self.params, value.reshape(like.shape).astype(like.dtype))
-        return table.reshape(like.size, -1).astype(like.dtype)
+        return table.astype(like.dtype)
 
 
 @model
@@ -36,7 +36,8 @@ class OperatorMDP(Table):
 
     operator: Operator
     scale: Array
-    """`[A, S]`, the factor that makes each row sum to 1. It is 0 for a row that is not used."""
+    """`[*states, A]`, the factors that make the rows sum to 1. An axis along which the operator
+    repeats itself may have length 1."""
     terms: int = dataclasses.field(metadata=STATIC)
     """The most roundings in one result of the operator."""
     work: int = dataclasses.field(metadata=STATIC)
@@ -47,14 +48,21 @@ class OperatorMDP(Table):
     def relative_error(self) -> float:
         return (2 * self.terms + 8) * roundoff(self.start)
 
+    def _means(self, value: Array) -> Array:
+        """`[A, S]`. Those of terminal states and unavailable actions are any finite numbers."""
+        return (self.scale * self.operator(value)).reshape(self.num_states, -1).T
+
+    def q(self, value: Array, gamma: Array) -> Array:
+        return self.rewards + jnp.where(self.terminal, 0, gamma)[None] * self._means(value)
+
     def expect(self, value: Array) -> Array:
-        return self.scale * self.operator.by_state(value).T
+        return jnp.where(self.available & ~self.terminal[None], self._means(value), 0)
 
     def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
         # What all values share changes no difference, so it is kept out of the rounding. That
         # would not help a row that ends, whose chance of doing so is itself a rounded sum.
         value = value - _shared_part(value) if self.done is None else value
-        onward = jnp.where(self.scale > 0, 1 - self.ending, 0)
+        onward = jnp.where(self.available, 1 - self.ending, 0)
         own = jnp.stack([through(-value)] * (len(onward) if len(onward) <= _FEW_ACTIONS else 1))
         return self.expect(through(value)) + onward * own
 

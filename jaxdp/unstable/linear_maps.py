@@ -62,6 +62,19 @@ def measure(program: Program) -> Arithmetic:
     return Arithmetic(max(depths[0] or 0, 1), walk.work, *seen)
 
 
+def find_distinct(program: Program) -> tuple[slice, ...]:
+    """The part of the result that all of it is copied from, if its last step is a broadcast."""
+    (result,), last = program.jaxpr.outvars, program.jaxpr.eqns[-1:]
+    is_copy = [False] * result.aval.ndim
+    if last and last[0].primitive.name == "broadcast_in_dim" and last[0].outvars[0] is result:
+        sizes = zip(
+            last[0].params["broadcast_dimensions"], last[0].invars[0].aval.shape, strict=True
+        )
+        kept = {axis for axis, size in sizes if size > 1}
+        is_copy = [axis not in kept for axis in range(result.aval.ndim)]
+    return tuple(slice(1 if flag else None) for flag in is_copy)
+
+
 class _Walk:
     """Gives each variable its depth: the roundings since the argument, or None if it is apart."""
 

@@ -140,6 +140,21 @@ def test_rows_are_scaled_unless_they_may_end(mass):
     np.testing.assert_allclose(mdp.ending, max(1 - mass, 0), atol=1e-14)
 
 
+def test_a_row_that_many_states_share_is_scaled_and_checked_for_each():
+    def build(rows, **options):
+        def choose(rows, value):
+            return jnp.broadcast_to(rows @ value, (3, 2))
+
+        return jaxdp.operator_mdp(choose, rows, rewards=np.ones((3, 2)), **options)
+
+    rows, mask = np.array([[0.5, 0.5, 0], [0.25, 0, 0.75]]), np.array([[1, 0], [1, 1], [1, 1]])
+    mdp = build(rows * (1 + 1e-6), action_mask=mask, terminal=[0, 0, 1])
+    expected = np.array([rows * [[1], [0]], rows, 0 * rows])
+    np.testing.assert_allclose(jaxdp.to_dense(mdp)[0], expected, rtol=1e-14)
+    with pytest.raises(ValueError, match="negative weight at state 1, action 1"):
+        build(rows + np.array([[0, 0, 0], [1, -1, 0]]), action_mask=mask)
+
+
 def test_float32_converges_with_a_true_bound():
     rng = np.random.default_rng(2)
     transitions = rng.dirichlet(np.ones(80), (80, 2)).astype(np.float32)
