@@ -157,5 +157,7 @@ class Bellman:
             mdp.relative_error * (size + underflow / roundoff(value))
             + mdp.reward_errors
             + self.mdp.next_state_rule.rounding(self.mdp, value, gamma)
-            + (has_choice * self.rule.rounding(mdp.num_actions)).astype(value.dtype)[None]
+            + jnp.where(has_choice, self.rule.rounding(mdp.num_actions), 0).astype(value.dtype)[
+                None
+            ]
         )

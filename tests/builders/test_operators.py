@@ -9,6 +9,7 @@ import pytest
 
 import jaxdp
 from jaxdp import Status, reference
+from jaxdp.average import bounds
 
 slow = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
 ACTIONS = 3
@@ -129,6 +130,25 @@ def test_several_closed_classes():
     assert_same(solution.gains, np.array([2.5, 1.5, 1.5, 2.5, 2.5, 2.5]))
     shares = jaxdp.stationary_distribution(mdp, [0] * 6, start=[0.5, 0, 0, 0.5, 0, 0])
     assert_same(shares, np.array([0, 1, 1, 1, 1, 0]) / 4)
+
+
+@pytest.mark.exhaustive
+def test_a_bound_on_the_gains_covers_a_better_action_that_stays_level():
+    rewards = np.array([[0.0, 0], [1, 2], [5, 5]])
+    mdp = of_matrix(np.eye(3)[:, None].repeat(2, 1), rewards)
+    policy, gains = jnp.zeros(3, jnp.int32), jnp.asarray(rewards[:, 0])
+    bound = jax.jit(bounds.bound_each)(mdp, policy, gains, rewards.T, True)
+    assert_same(bound, rewards.max(1))
+
+
+def test_max_terms_replaces_the_count_from_the_trace():
+    def spread(_, value):
+        return jax.ops.segment_sum(value, np.arange(500), 500)[:, None]
+
+    counted, told = (
+        jaxdp.operator_mdp(spread, rewards=np.ones((500, 1)), max_terms=n) for n in (None, 1)
+    )
+    assert counted.relative_error > 100 * told.relative_error
 
 
 @pytest.mark.parametrize("mass", [1 + 1e-6, 0.75])
