@@ -122,3 +122,39 @@ def sampled_episode(
     value = lax.scan(follow, jnp.zeros(len(rewards)), plan, reverse=True)[0]
     path = lax.scan(act, 0, (plan, jax.random.uniform(key, (horizon,))))[1]
     return path, (_plan(transitions, rewards, horizon)[0] - value)[0]
+
+
+# Models as lists: `successors` and `chances` are `[S, A, K]`.
+
+
+def soft_plan(successors: Array, chances: Array, rewards: Array, horizon: int) -> Array:
+    """The policies `[H, S, A]` of maximum causal entropy, at temperature 1."""
+
+    def period(v: Array, _: None) -> tuple[Array, Array]:
+        q = rewards[:, None] + (chances * v[successors]).sum(-1)
+        return jax.nn.logsumexp(q, 1), jax.nn.softmax(q)
+
+    return lax.scan(period, jnp.zeros(len(rewards)), length=horizon, reverse=True)[1]
+
+
+def policy_q(
+    successors: Array, chances: Array, rewards: Array, policy: Array, gamma: float
+) -> Array:
+    """A policy's action values, by one dense solve."""
+    states = jnp.arange(len(policy))
+    moves = jnp.zeros((len(policy),) * 2).at[states[:, None, None], successors]
+    chain = moves.add(policy[..., None] * chances)
+    v = jnp.linalg.solve(jnp.eye(len(policy)) - gamma * chain, (policy * rewards).sum(1))
+    return rewards + gamma * (chances * v[successors]).sum(-1)
+
+
+def optimal_values(transitions: Array, rewards: Array, gamma: float) -> Array:
+    """Value iteration, until the values are right to a ten-thousandth of the largest."""
+
+    def moves(pair: tuple[Array, Array]) -> Array:
+        return abs(pair[1] - pair[0]).max() > 1e-4 * (1 - gamma) * abs(pair[1]).max()
+
+    def sweep(pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        return pair[1], (rewards + gamma * transitions @ pair[1]).max(1)
+
+    return lax.while_loop(moves, sweep, (jnp.zeros(len(rewards)), rewards.max(1)))[1]

@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from jaxdp.core.checks import is_traced, on_device
+from jaxdp.core.device import is_cpu
 from jaxdp.core.pytrees import STATIC, model
 from jaxdp.core.reductions import UNROLL, pick, top, total
 from jaxdp.core.sweeping import wide_sweeps
@@ -53,7 +54,8 @@ def _mean(
         return probabilities[k] * term(there, jnp.broadcast_to(own, there.shape))
 
     length, actions, _ = successors.shape
-    if (successors[0] if length <= UNROLL else successors).size <= SMALL_TABLE:
+    # On an accelerator each turn of a loop would be a launch of its own.
+    if not is_cpu() or (successors[0] if length <= UNROLL else successors).size <= SMALL_TABLE:
         return total(terms(slice(None)))
     if actions == 1 and length <= 4:
         return functools.reduce(jnp.add, map(terms, range(length)))

@@ -18,6 +18,7 @@ from experiments.benchmark import training_by_hand as by_hand
 from experiments.benchmark.suites import Figures, Runs, once, warm
 from experiments.benchmark.training_by_hand import Level
 from experiments.benchmark.versus import seconds
+from experiments.benchmark.workloads import random_sparse
 
 
 class Job(NamedTuple):
@@ -129,6 +130,56 @@ def episodes(horizon: int = 20) -> Job:
     return Job(ours, partial(by_hand.sampled_episode, transitions, rewards, horizon=horizon), lanes)
 
 
+def _lists(states: int) -> tuple[Array, Array, Array]:
+    successors, chances, rewards = random_sparse(states, 4, 3)
+    return jnp.asarray(successors), jnp.asarray(chances), jnp.asarray(rewards)
+
+
+def inverse_rl(horizon: int = 40) -> Job:
+    """The gradient of demonstrations' likelihood under maximum causal entropy, for 32 rewards."""
+    successors, chances, _ = _lists(400)
+    counts = jax.random.uniform(jax.random.key(0), (horizon, 400, 4))
+
+    def soft_plan(successors: Array, chances: Array, rewards: Array, horizon: int) -> Array:
+        mdp = jaxdp.sparse_mdp(successors, chances, rewards)
+        return jaxdp.backward_induction(mdp, horizon, temperature=1.0).policy
+
+    def gradient_by(plan: Callable[..., Array]) -> Any:
+        return jax.grad(lambda x: (counts * jnp.log(plan(successors, chances, x, horizon))).sum())
+
+    lanes = (jax.random.normal(jax.random.key(1), (32, 400)),)
+    return Job(gradient_by(soft_plan), gradient_by(by_hand.soft_plan), lanes)
+
+
+def mirror_descent(gamma: float = 0.99) -> Job:
+    """The action values that one step of policy mirror descent needs, for 64 policies."""
+    lists = _lists(150)
+
+    def ours(policy: Array) -> Array:
+        mdp = jaxdp.sparse_mdp(*lists)
+        return jaxdp.q_values(mdp, jaxdp.evaluate_policy(mdp, policy, gamma).value, gamma)
+
+    policies = jax.nn.softmax(jax.random.normal(jax.random.key(0), (64, 150, 4)))
+    return Job(ours, partial(by_hand.policy_q, *lists, gamma=gamma), (policies,))
+
+
+def bonuses(gamma: float = 0.95) -> Job:
+    """Optimistic planning from counts, as in MBIE-EB, for 256 learners in 40 states."""
+
+    def values(transitions: Array, rewards: Array, gamma: float) -> Array:
+        return jaxdp.solve(jaxdp.dense_mdp(transitions, rewards), gamma).value
+
+    def plan_by(solve: Callable[..., Array], counts: Array, rewards: Array) -> Array:
+        visits = counts.sum(-1)
+        return solve(counts / visits[..., None], rewards + visits**-0.5, gamma)
+
+    transitions, rewards = _dense(256, 40, 4)
+    counts = jax.random.poisson(jax.random.key(0), 400 * transitions**2) + 1 / 40
+    return Job(
+        partial(plan_by, values), partial(plan_by, by_hand.optimal_values), (counts, rewards)
+    )
+
+
 JOBS: dict[str, Callable[[], Job]] = {
     "mazes": mazes,
     "distances": distances,
@@ -137,6 +188,9 @@ JOBS: dict[str, Callable[[], Job]] = {
     "gradient-200": partial(gradient, 200),
     "design": design,
     "episodes": episodes,
+    "inverse RL": inverse_rl,
+    "mirror descent": mirror_descent,
+    "bonuses": bonuses,
 }
 
 
