@@ -185,7 +185,12 @@ def check_rows(
         return f"{wording.rewards} must be finite or -inf, found {rewards[at]} at {where}"
 
     checks.require((rewards < np.inf) | ~is_paid, reward_fault)
-    scaled, ending, nonzero = _scaled(checks, rows, given.probabilities, used, wording, may_end)
+    mass, nonzero = rows.tally(given.probabilities)
+    is_whole = _check_sums(checks, rows, given.probabilities, mass, nonzero, used, wording, may_end)
+    # Under `vmap`, lanes that differ only in rewards should share their transitions. So a sound row
+    # is kept even if a traced reward bars it. Nothing reads it then.
+    kept = given.mask & ~terminal[:, None] & is_whole if is_traced(used) else used
+    scaled, ending, nonzero = _scale(rows, given.probabilities, mass, nonzero, kept, may_end)
     mean = xp.where(is_paid & xp.isfinite(rewards), rewards, 0)
     payoffs, error = None, np.zeros((), scaled.dtype)
     if is_by_entry:
@@ -199,9 +204,12 @@ def check_rows(
         ending = rows.total(ended)
     successors = None
     if given.next_states is not None:
-        exists = _exists(checks, rows, given.next_states, scaled, num_states, wording)
-        exists = exists & rows.spread(used)
+        is_ignored = (scaled == 0) | ~rows.spread(used)
+        exists = _exists(checks, rows, given.next_states, is_ignored, num_states, wording)
+        exists = exists & rows.spread(kept)
         successors = namespace(exists).where(exists, given.next_states, 0).astype(np.int32)
+    if ending is not None and kept is not used:
+        ending = xp.where(used, ending, 0)
     if pay_terminal:
         surely = available.astype(scaled.dtype)
         ending = xp.where(terminal[:, None], surely, 0 if ending is None else ending)
@@ -258,18 +266,17 @@ def _available(
     return available | ~has_action[:, None]
 
 
-def _scaled(
+def _check_sums(
     checks: Checks,
     rows: Grouping,
     probabilities: Input,
+    mass: Input,
+    nonzero: Input,
     used: Input,
     wording: Wording,
     may_end: bool,
-) -> tuple[Input, Input, Input]:
-    """The probabilities, scaled; the chance of ending, if `may_end`; and the counts of entries."""
-    xp = namespace(probabilities, used)
-    mass, nonzero = rows.tally(probabilities)
-    mass, nonzero = xp.where(used, mass, 1), xp.where(used, nonzero, 0)
+) -> Input:
+    """Which rows are distributions, or with `may_end` parts of one. The used ones must be."""
     fixed = _without_slope(mass)
     if not is_traced(fixed) and not np.isfinite(fixed).all():
         checks.require(
@@ -291,8 +298,18 @@ def _scaled(
             return f"{fault}. If that is rounding, divide each row by its sum"
         return fault + (wording.if_short if mass[s, a] < 1 else "")
 
-    excess = mass - 1 if may_end else abs(mass - 1)
-    checks.require(excess <= sum_tolerance(rows.length), sum_fault)
+    is_whole = (fixed - 1 if may_end else abs(fixed - 1)) <= sum_tolerance(rows.length)
+    checks.require(is_whole | ~used, sum_fault)
+    return is_whole
+
+
+def _scale(
+    rows: Grouping, probabilities: Input, mass: Input, nonzero: Input, kept: Input, may_end: bool
+) -> tuple[Input, Input, Input]:
+    """The probabilities, scaled; the chance of ending, if `may_end`; and the counts of entries."""
+    xp = namespace(probabilities, kept)
+    mass, nonzero = xp.where(kept, mass, 1), xp.where(kept, nonzero, 0)
+    fixed = _without_slope(mass)
     # A row that misses 1 by 1e-6 would otherwise leak 1% of the value at gamma 0.9999.
     divisor, ending = xp.where(mass > 0, mass, 1), None
     if may_end:
@@ -300,7 +317,7 @@ def _scaled(
         is_short = 1 - mass > (2 * nonzero + 2).astype(mass.dtype) * roundoff(mass)
         # A full row has the derivative of one that is about to lose some of its mass.
         divisor, ending = xp.where(is_short, 1, fixed), xp.where(is_short, 1, fixed) - mass
-    scaled = xp.where(rows.spread(used), probabilities, 0)
+    scaled = xp.where(rows.spread(kept), probabilities, 0)
     return keep_possible(scaled, scaled / rows.spread(divisor)), ending, nonzero
 
 
@@ -331,7 +348,7 @@ def _exists(
     checks: Checks,
     rows: Grouping,
     next_states: Input,
-    onward: Input,
+    is_ignored: Input,
     num_states: int,
     wording: Wording,
 ) -> Input:
@@ -341,7 +358,7 @@ def _exists(
         exists &= next_states == next_states.round()
     if is_traced(exists) or not exists.all():
         checks.require(
-            exists | (onward == 0),
+            exists | is_ignored,
             lambda *at: (
                 f"{wording.next_states} must be whole numbers from 0 to {num_states - 1}, "
                 f"found {next_states[at]} at {wording.describe(*rows.row_of(*at))}"

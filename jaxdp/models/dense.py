@@ -144,4 +144,5 @@ def to_dense(mdp: MDP) -> tuple[Input, Input]:
 def _dense_arrays(mdp: MDP) -> tuple[Array, Array]:
     states = jnp.arange(mdp.num_states)
     columns = lax.map(lambda state: mdp.expect((states == state).astype(mdp.dtype)), states)
-    return jnp.where(mdp.valid, columns.T, jnp.nan), jnp.where(mdp.valid, mdp.rewards.T, jnp.nan)
+    rows = jnp.where(mdp.available.T[..., None], columns.T, 0)
+    return jnp.where(mdp.valid, rows, jnp.nan), jnp.where(mdp.valid, mdp.rewards.T, jnp.nan)

@@ -141,3 +141,15 @@ def test_events_that_all_lead_to_one_state_share_an_entry_and_keep_their_rewards
 def test_a_fault_is_named_under_grad(make):
     with pytest.raises(ValueError, match=r"not negative, found -0\.5 at state 0"):
         jax.grad(lambda p: make(p).rewards.sum())(1.5)
+
+
+def test_lanes_that_differ_only_in_rewards_share_their_transitions():
+    transitions = np.array([[[0.5, 0.5], [0, 1]], [[1, 0], [np.nan, 7]]])
+    rewards = np.array([[[1, 0], [2, -np.inf]], [[-np.inf, 0], [2, -np.inf]], [[1, 0], [2, 0]]])
+
+    def solve(transitions, rewards):
+        mdp = jaxdp.dense_mdp(transitions, rewards)
+        return mdp.matrix, jaxdp.solve(mdp, 0.5).value
+
+    values = jax.jit(jax.vmap(solve, (None, 0), (None, 0)))(transitions, rewards)[1]
+    np.testing.assert_allclose(values, [[2.4, 3.2], [4 / 3, 8 / 3], [np.nan, np.nan]], rtol=1e-12)
