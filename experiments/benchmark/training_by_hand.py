@@ -120,7 +120,7 @@ def sampled_episode(
         return after, after
 
     value = lax.scan(follow, jnp.zeros(len(rewards)), plan, reverse=True)[0]
-    path = lax.scan(act, 0, (plan, jax.random.uniform(key, (horizon,))))[1]
+    path = lax.scan(act, jnp.int32(0), (plan, jax.random.uniform(key, (horizon,))))[1]
     return path, (_plan(transitions, rewards, horizon)[0] - value)[0]
 
 

@@ -110,9 +110,6 @@ PROGRAMS = {
     "solve, one sparse model": Program(
         jaxdp.solve, lambda: jaxdp.sparse_mdp(*random_sparse(10**4, 4, 4)), 1, 1.5
     ),
-    "solve, random-sparse": Program(
-        jaxdp.solve, lambda: jaxdp.sparse_mdp(*random_sparse(10**5, 8, 8)), 1, 99
-    ),
 }
 FEWEST_LANES = 1024
 """A chunk of any of these models must hold at least this many settings."""
