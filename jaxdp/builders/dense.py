@@ -19,6 +19,7 @@ from jaxdp.core.checks import (
     check_memory,
     check_shape,
     check_size,
+    is_traced,
     on_device,
     precision,
 )
@@ -100,6 +101,7 @@ def dense_mdp(
         num_states=num_states,
         pay_terminal=pays_terminal(checks, pay_terminal, rewards, terminal),
         may_end=check_switch("may_end", may_end),
+        keep_barred=is_traced(rewards),
     )
     mdp = DenseMDP(
         **table_fields(rows),

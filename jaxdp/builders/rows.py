@@ -159,6 +159,7 @@ def check_rows(
     pay_terminal: bool = False,
     may_end: bool = False,
     keep_payoffs: bool = False,
+    keep_barred: bool = False,
 ) -> Rows:
     """Check rows, scale them to sum to 1, and average their rewards.
 
@@ -171,6 +172,8 @@ def check_rows(
         pay_terminal: whether a terminal state takes a last step, which pays its reward.
         may_end: whether a row may lack its chance of ending.
         keep_payoffs: whether to return the entries' rewards even if no row's differ.
+        keep_barred: whether to keep a sound row that a reward of `-inf` bars. Under `vmap`, lanes
+            that differ only in their rewards then share their transitions.
     """
     xp = namespace(*given)
     terminal, rewards = given.terminal, given.rewards
@@ -187,9 +190,7 @@ def check_rows(
     checks.require((rewards < np.inf) | ~is_paid, reward_fault)
     mass, nonzero = rows.tally(given.probabilities)
     is_whole = _check_sums(checks, rows, given.probabilities, mass, nonzero, used, wording, may_end)
-    # Under `vmap`, lanes that differ only in rewards should share their transitions. So a sound row
-    # is kept even if a traced reward bars it. Nothing reads it then.
-    kept = given.mask & ~terminal[:, None] & is_whole if is_traced(used) else used
+    kept = given.mask & ~terminal[:, None] & is_whole if keep_barred else used
     scaled, ending, nonzero = _scale(rows, given.probabilities, mass, nonzero, kept, may_end)
     mean = xp.where(is_paid & xp.isfinite(rewards), rewards, 0)
     payoffs, error = None, np.zeros((), scaled.dtype)
@@ -208,7 +209,7 @@ def check_rows(
         exists = _exists(checks, rows, given.next_states, is_ignored, num_states, wording)
         exists = exists & rows.spread(kept)
         successors = namespace(exists).where(exists, given.next_states, 0).astype(np.int32)
-    if ending is not None and kept is not used:
+    if ending is not None and keep_barred:
         ending = xp.where(used, ending, 0)
     if pay_terminal:
         surely = available.astype(scaled.dtype)

@@ -116,6 +116,7 @@ def sparse_mdp(
             num_states=num_states,
             pay_terminal=pays,
             keep_payoffs=keep_payoffs,
+            keep_barred=is_traced(rewards),
         )
         return list_fields(rows)
 
@@ -154,6 +155,7 @@ def to_sparse(mdp: MDP) -> tuple[Input, Input, Input, Input]:
 def _list_all(mdp: MDP, states: Input) -> tuple[Input, Input, Input, Input]:
     next_state, probability, reward, done = outcomes_of_states(mdp, states)
     reward = jnp.where(mdp.available.T[..., None], reward, -jnp.inf)
+    probability = jnp.where(mdp.available.T[..., None], probability, 0)
     probability, reward = (jnp.where(mdp.valid, x, jnp.nan) for x in (probability, reward))
     return next_state, probability, reward, done
 

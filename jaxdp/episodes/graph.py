@@ -135,7 +135,10 @@ def almost_surely(
 
 def _spread(mdp: MDP, states: Array, active: Array, *, back: bool) -> Array:
     def grow(tables: Any, reached: Array, _: None) -> tuple[Array, None]:
-        is_next = top(leads_to(tables, reached)) if back else arriving(mdp, reached) > 0
+        if back:
+            is_next = top(tables.available & leads_to(tables, reached))
+        else:
+            is_next = arriving(mdp, reached) > 0
         return jnp.where(is_next, 1, reached), None
 
     # The order of a model's components serves only a search that goes back.
@@ -143,7 +146,8 @@ def _spread(mdp: MDP, states: Array, active: Array, *, back: bool) -> Array:
     reached, is_settled = fixed_point(grow, tables, states.astype(mdp.dtype), active, most)
     if most is None:
         return reached > 0
-    return _finish_on_host("spread", ~is_settled, reached > 0, mdp, reached > 0, jnp.bool_(back))
+    task = jnp.asarray(mdp.available), reached > 0, jnp.bool_(back)
+    return _finish_on_host("spread", ~is_settled, reached > 0, mdp, *task)
 
 
 def may_reach(mdp: MDP, states: Array, active: Array) -> Array:

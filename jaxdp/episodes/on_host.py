@@ -22,10 +22,10 @@ def _graph(tail: np.ndarray, head: np.ndarray, lengths: np.ndarray, size: int) -
 
 
 def spread(
-    successors: np.ndarray, chances: np.ndarray, states: np.ndarray, back: bool
+    successors: np.ndarray, chances: np.ndarray, actions: np.ndarray, states: np.ndarray, back: bool
 ) -> np.ndarray:
     """The states that may be reached from these, or with `back`, that may reach them."""
-    state, _, successor = _edges(successors, chances > 0)
+    state, _, successor = _edges(successors, (chances > 0) & actions.T[..., None])
     ends = (successor, state) if back else (state, successor)
     graph = _graph(*ends, np.ones(len(state)), len(states))
     return csgraph.dijkstra(graph, indices=np.flatnonzero(states), min_only=True) < np.inf

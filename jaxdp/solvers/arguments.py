@@ -167,6 +167,7 @@ def check_choices(
             + (", where it is unavailable" if chance[a, *at] > 0 else "")
         ),
     )
+    chance = xp.where(by_action_first(available), chance, 0)  # So it has no derivative there.
     mass = chance.sum(0) if xp is np else total(chance)
     checks.require(
         abs(mass - 1) <= sum_tolerance(num_actions, policy.dtype),

@@ -23,6 +23,7 @@ from jaxdp.fast.choice import SHORT_HORIZON, Method
 from jaxdp.solvers import undiscounted
 from jaxdp.solvers.problem import Problem, Progress
 from jaxdp.textbook.bounds import Ranges, round_up
+from jaxdp.textbook.rules import Maximum, Mean
 from jaxdp.textbook.stop import ACCURACY, Tolerance
 from jaxdp.unstable.compiling import compiled
 from jaxdp.unstable.on_demand import Branches, Rarity
@@ -114,8 +115,9 @@ def _sharpen_bound(problem: Problem, progress: Progress) -> Progress:
         width += 2 * ties.own_margin(scale) + 4 * blur
         is_relative = width <= ACCURACY[value.dtype.name] * (bounds.step_cost - 2 * width)
         # If 0 is a fixed point, the only errors are those of fair gambles, each a few roundings of
-        # its own stakes, which count towards the scale.
-        is_zero = (ranges.scale == 0) & (change == 0)
+        # its own stakes, which count towards the scale. Other rules can round a small value to 0.
+        is_plain = isinstance(bellman.rule, Maximum) & isinstance(bellman.mdp.next_state_rule, Mean)
+        is_zero = is_plain & (ranges.scale == 0) & (change == 0)
         is_proven |= has_stalled & (is_small | (is_relative & (shift == 0)) | is_zero)
     is_proven &= bound < jnp.inf
 

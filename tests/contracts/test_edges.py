@@ -156,3 +156,26 @@ def test_a_plan_beyond_float32s_reach_keeps_its_own_derivative():
         slope, status = jax.grad(start_value, has_aux=True)(np.float32(0.1))
     assert status == Status.PRECISION_LIMIT
     assert slope == pytest.approx(10**6 / 3, rel=1e-2)
+
+
+def test_a_small_value_that_rounds_to_zero_is_not_converged():
+    """In both, one float32 backup of 0 gives exactly 0."""
+    rare = jaxdp.sparse_mdp([[[0, 0]]], np.float32([[[1, 1e-8]]]), np.float32([[[0, -1e6]]]))
+    choice = jaxdp.dense_mdp(np.ones((1, 2, 1), np.float32), np.float32([[0, -18]]))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", jaxdp.ConvergenceWarning)
+        risky = jaxdp.solve(jaxdp.risk_sensitive_mdp(rare, 1e-7), 0.9)
+        soft = jaxdp.solve(choice, 0.9, temperature=1.0)
+    for found, truth in ((risky, -np.expm1(0.1)), (soft, 10 * np.exp(-18))):
+        assert not found.converged or found.value[0] == pytest.approx(truth, rel=1e-2)
+
+
+@pytest.mark.exhaustive
+def test_a_barred_action_is_no_way_out_of_a_cancelling_cycle():
+    transitions = np.eye(4)[[[1, 2], [0, 2], [2, 3], [3, 3]]]
+    mdp = jaxdp.dense_mdp(transitions, 0.0, terminal=np.arange(4) == 3)
+    mdp = jaxdp.with_rewards(mdp, [[1, -np.inf], [-1, -np.inf], [1, 0], [0, 0]])
+    with pytest.warns(jaxdp.ConvergenceWarning, match="UNBOUNDED"):
+        value = jaxdp.solve(mdp, 1.0).value
+    assert np.isnan(value[:2]).all()
+    assert value[2] == np.inf

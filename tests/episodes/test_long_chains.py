@@ -21,13 +21,17 @@ def test_the_host_finds_what_the_sweeps_find(seed):
 
     lost = on_host.lose(*lists, actions, targets, ~(actions.any(0) | targets))
     np.testing.assert_array_equal(actions & ~(lost[successors] & (chances > 0)).any(-1).T, kept)
-    np.testing.assert_array_equal(on_host.spread(*lists, targets, True), behind)
+    np.testing.assert_array_equal(
+        on_host.spread(*lists, np.ones_like(actions), targets, True), behind
+    )
     states, action = on_host.attract(*lists, actions, goal, targets)
     np.testing.assert_array_equal(states, reach.states)
     taken, is_new = (np.arange(30), action), states & ~targets
     assert actions.T[taken][is_new].all()
     chain = successors[taken][:, None], chances[taken][:, None]
-    assert on_host.spread(*chain, targets | (goal.T[taken] > 0), True)[states].all()
+    assert on_host.spread(*chain, np.ones((1, 30), bool), targets | (goal.T[taken] > 0), True)[
+        states
+    ].all()
 
 
 @jax.jit
