@@ -25,15 +25,22 @@ def sweeps(
     if isinstance(count, int) and count <= 1:
         return kernel(tables, value) if count else value
 
-    if is_cpu() or not unroll:
+    def looped(value: Any) -> Any:
         return lax.fori_loop(0, count, lambda _, v: kernel(tables, v), value)
 
-    def sweep(_: Array, v: Any) -> Any:
+    def unrolled(value: Any) -> Any:
         # Without the barrier XLA would fuse the sweeps, and compute each value again for all that
         # read it.
-        return lax.optimization_barrier(kernel(tables, v))
+        def sweep(_: Array, v: Any) -> Any:
+            return lax.optimization_barrier(kernel(tables, v))
 
-    return lax.fori_loop(0, count, sweep, value, unroll=True)
+        return lax.fori_loop(0, count, sweep, value, unroll=True)
+
+    if is_cpu() or not unroll:
+        return looped(value)
+    # The arrays may lie on a CPU all the same. There JAX 0.10 ignores the barrier, and compiling
+    # would never end.
+    return lax.platform_dependent(value, cpu=looped, default=unrolled)
 
 
 def wide_sweeps(kernel: Kernel, tables: Any, value: Any, count: Array | int) -> Any:
