@@ -12,7 +12,7 @@ from jaxdp.average.evaluation import Value
 from jaxdp.certificate.stall import NEGLIGIBLE
 from jaxdp.certificate.statewise import gross_rewards
 from jaxdp.core.control import select
-from jaxdp.core.reductions import is_single, norm, one_hot, peak, peaks, roundoff, total
+from jaxdp.core.reductions import is_single, norm, one_hot, peak, peaks, pick, roundoff, top, total
 from jaxdp.fast.adaptive import Adaptive
 from jaxdp.fast.choice import sweeps_worth_a_solve
 from jaxdp.fast.equation import finite_guess
@@ -21,6 +21,7 @@ from jaxdp.textbook.bounds import round_up
 from jaxdp.textbook.chain import follow
 from jaxdp.textbook.loop import Run, Schedule, iterate
 from jaxdp.textbook.model import MDP
+from jaxdp.textbook.rules import Mean
 from jaxdp.textbook.stop import ACCURACY, Tolerance
 from jaxdp.unstable.compiling import compiled
 
@@ -92,8 +93,13 @@ class Found(NamedTuple):
         own = abs(self.gains) * is_single(self.low) if own is None else own
         # With no `tol`, what the policy loses counts as an error too.
         off = round_up(self.high - self.low) if task.tol is None else self.errors
-        holds = (off <= task.allowed(own, self.gains)) & (off < jnp.inf)
-        return self._replace(holds=holds.all())
+        holds = (off <= task.allowed(own, self.gains)).all()
+        if task.tol is None and isinstance(task.mdp.next_state_rule, Mean):
+            # If the policy always pays 0 and nothing pays more, the only errors are those of fair
+            # gambles. Each is a few roundings of its own stakes, which count towards the scale.
+            paid = pick(task.mdp.rewards, self.policy)
+            holds |= ((paid == 0) & (top(task.mdp.rewards) == 0) & (self.gains == 0)).all()
+        return self._replace(holds=holds & (off < jnp.inf).all())
 
     @jax.jit
     def has_accurate_bias(self, task: Task) -> Array:

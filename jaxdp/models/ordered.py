@@ -186,11 +186,13 @@ def fixed_point(
     budget = np.iinfo(np.int32).max if most is None else most(x)
     x, _, is_settled = pass_in_order(update, tables, x, None, active, budget)
 
-    def advance(_: Array, old: FixedPoint) -> FixedPoint:
-        x, _ = update(tables, old.x, None)
-        return FixedPoint(x, ~anywhere(x != old.x))
+    # The loop carries the last two vectors, and compares them as they were stored. XLA would
+    # compute an update again for a comparison beside it, and might round that copy differently.
+    def unfinished(n: Array, pair: tuple[Array, Array]) -> Array:
+        return active & anywhere(pair[0] != pair[1]) & (most is None or n < most(pair[1]))
 
-    def unfinished(n: Array, state: FixedPoint) -> Array:
-        return ~state.is_settled & (most is None or n < most(state.x))
-
-    return repeat(unfinished, advance, FixedPoint(x, is_settled | ~active))
+    start = jnp.where(is_settled, x, jnp.nan), x
+    previous, x = repeat(
+        unfinished, lambda _, pair: (pair[1], update(tables, pair[1], None)[0]), start
+    )
+    return FixedPoint(x, ~(active & anywhere(previous != x)))
