@@ -54,7 +54,7 @@ def sample_step(mdp: MDP, state: Input, action: Input, key: Array) -> Step:
 
 @compiled
 def _one_step(mdp: MDP, state: Array, action: Array, key: Array, valid: Array) -> Step:
-    return _step(mdp, state, action, jax.random.uniform(key, (), mdp.dtype), valid, mdp.terminal)
+    return _step(mdp, state, action, _uniform(key, (), mdp.dtype), valid, mdp.terminal)
 
 
 def _step(mdp: MDP, state: Array, action: Array, luck: Array, valid: Array, ends: Array) -> Step:
@@ -64,6 +64,15 @@ def _step(mdp: MDP, state: Array, action: Array, luck: Array, valid: Array, ends
     done = row.done[drawn] | ends[next_state]
     reward = jnp.where(valid & mdp.valid, row.reward[drawn], jnp.nan)
     return Step(state, action, reward, next_state, done, ~mdp.terminal[state])
+
+
+def _uniform(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    """Numbers from [0, 1). JAX cannot draw a float64 under a local `jax.enable_x64`.
+
+    So two float32 draws, each a multiple of 2^-23, give the leading digits and the next ones.
+    """
+    high, low = jax.random.uniform(key, (2, *shape), jnp.float32).astype(dtype)
+    return high if dtype == jnp.float32 else high + low * 2.0**-23
 
 
 def _draw(luck: Array, chances: Array) -> Array:
@@ -117,6 +126,6 @@ def _trajectory(
         return (step.next_state, step.done), (step, valid)
 
     # One call draws all the numbers, which costs far less than a key for each step.
-    luck = jax.random.uniform(key, (periods.horizon + 1, 2), periods.dtype)
+    luck = _uniform(key, (periods.horizon + 1, 2), periods.dtype)
     first = _draw(luck[0, 0], periods.model(0).start if start is None else start)
     return lax.scan(advance, (first, jnp.bool_(False)), (periods.times, luck[1:]))[1]

@@ -152,8 +152,10 @@ from jaxdp.unstable import host
 runtime.use_compilation_cache()
 scale, hits = float(sys.argv[1]), []
 jax.monitoring.register_event_listener(lambda event, **_: hits.append(event.endswith("cache_hits")))
+def scaled(x):
+    return x * scale
 def on_host(x):
-    return host.call(lambda x: x * scale, x, x)
+    return host.call("__main__:scaled", x, x)
 def on_device(x):
     return x + 1
 with jax.default_device(jax.devices("cpu")[0]):

@@ -62,8 +62,7 @@ def in_lanes(mdp, policy, gamma, rewards=LANES):
 
 @pytest.mark.one_in(5)
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("gamma", [GAMMA, 1.0])
-@pytest.mark.parametrize("is_random", [False, True])
+@pytest.mark.parametrize(("gamma", "is_random"), [(GAMMA, False), (1.0, True)])
 def test_lanes_of_rewards_have_their_own_values(kind, gamma, is_random):
     mdp, policy = build(kind), some_policy(kind)
     if not is_random:

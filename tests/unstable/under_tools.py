@@ -91,8 +91,9 @@ def values(p):
 
 
 def sampled(p):
-    path = jaxdp.sample_trajectory(dense(p), GO, jax.random.key(0), 1)
-    return p * (path.reward[0] + jaxdp.sample_step(dense(p), 0, 0, jax.random.key(0)).reward)
+    key = jax.random.key(np.int32(0))  # JAX cannot lower a 64-bit seed under a local x64.
+    path = jaxdp.sample_trajectory(dense(p), GO, key, 1)
+    return p * (path.reward[0] + jaxdp.sample_step(dense(p), 0, 0, key).reward)
 
 
 def compared(p):
@@ -126,8 +127,8 @@ FUNCTIONS = {
         value,
     ),
     "gridworld": (
-        lambda p: jaxdp.solve(jaxdp.envs.gridworld(1, 2, slip=p), GAMMA).value[0],
-        lambda p: -1 / (1 - GAMMA * p),
+        lambda p: jaxdp.solve(jaxdp.envs.gridworld(1, 2, slip=p / 2), GAMMA).value[0],
+        lambda p: -1 / (1 - GAMMA * p / 2),
     ),
     "gamma_one": (
         lambda p: jaxdp.solve(sparse(p, terminal=[False, True]), 1.0).value[0],
