@@ -76,7 +76,7 @@ class Layout(NamedTuple):
     def place(self, entries: Input, empty: float = 0) -> tuple[Input, Input]:
         """One number for each transition, as the lists and the pieces."""
         xp = namespace(entries, self.pieces)
-        padded = xp.concatenate([entries, xp.full(1, empty, entries.dtype)])
+        padded = xp.pad(entries, (0, 1), constant_values=entries.dtype.type(empty))
         return padded[self.lists], padded[self.pieces]
 
     def total(self, entries: Input) -> Input:

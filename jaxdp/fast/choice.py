@@ -53,7 +53,8 @@ _LAUNCH_WORK = 2**21
 _MOST_ORDERED_WORK = 2**21
 """Ordering costs about as much as thirty sweeps. Beyond this, only a long horizon is worth it."""
 _FEW_ACTIONS = 4
-"""With so few actions and no chance, a backup is as quick as picking and sweeping a policy."""
+"""With so few actions and no chance, a backup is as quick as picking and sweeping a policy.
+Over a longer horizon the policy's sweeps are still better, as they soon tell when to give up."""
 _LONG_ROWS = 16
 """With this many successors a model mixes in a few sweeps, and a test costs little beside them."""
 
@@ -125,7 +126,7 @@ def choose(
 
     side = math.isqrt(states)  # Values take this many sweeps to cross a grid.
     patience, fallback = (None, None) if is_brief else (sweeps_worth_a_solve(mdp), fallback)
-    is_lean = mdp.num_actions <= (_FEW_ACTIONS if mdp.row_length == 1 else 1)
+    is_lean = mdp.num_actions <= (_FEW_ACTIONS if is_brief and mdp.row_length == 1 else 1)
     skips_work = is_hard and not is_lean and capabilities.stores_policies(mdp)
     shares_work = lanes is not None and capabilities.backs_up_in_lanes(mdp, lanes)
     if (

@@ -123,7 +123,8 @@ def _shares(mdp: MDP, policy: Array, start: Array, valid: Array) -> Array:
     return _differentiable_shares(mdp, policy, start, valid & mdp.valid)
 
 
-def _weigh_gain(smooth: bool, mdp: MDP, policy: Array, start: Array, valid: Array) -> Array:
+@compiled
+def _weigh_gain(mdp: MDP, policy: Array, start: Array, valid: Array, *, smooth: bool) -> Array:
     """The gain is linear in the rewards, and the shares are its coefficients."""
     chain = follow(mdp, policy)
 
@@ -140,8 +141,14 @@ def _weigh_gain(smooth: bool, mdp: MDP, policy: Array, start: Array, valid: Arra
     return shares * jnp.where(valid & is_whole, 1, jnp.nan)
 
 
-_differentiable_shares = jax.custom_jvp(functools.partial(_weigh_gain, False))
-_differentiable_shares.defjvp(functools.partial(jax.jvp, functools.partial(_weigh_gain, True)))
+@jax.custom_jvp
+def _differentiable_shares(*arguments: Any) -> Array:
+    return _weigh_gain(*arguments, smooth=False)
+
+
+_differentiable_shares.defjvp(
+    functools.partial(jax.jvp, functools.partial(_weigh_gain, smooth=True))
+)
 
 
 def _evaluate(chain: MDP, rewards: Array, active: Array, **options: Any) -> Value:

@@ -207,6 +207,9 @@ class _FiniteHorizon(harness.Criterion):
 
     def __call__(self, branches: Branches, problem: _Problem) -> Solution:
         solution, sizes, is_unproven = _plan(problem, all_periods=self.all_periods)
+        wanted = branches.wanted
+        if not (wanted.status or wanted.converged or wanted.error_bound):
+            return solution
         again = functools.partial(_plan_with_errors, problem, sizes, all_periods=self.all_periods)
         rarity = Rarity.COMMON if is_single(solution.value) else Rarity.OCCASIONAL
         return branches.when(rarity, is_unproven, again, solution)
@@ -299,7 +302,7 @@ def _conclude(solution: Solution, is_proven: Array, bound: Array) -> Solution:
 
 
 class _Sizes(NamedTuple):
-    """The largest in size over all periods. The final value counts as a reward."""
+    """The largest in size over all periods, or less. The final value counts as a reward."""
 
     reward: Array
     value: Array
@@ -312,9 +315,11 @@ def _plan(problem: _Problem, *, all_periods: bool) -> tuple[Solution, _Sizes, Ar
 
     def note(notes: Any, bellman: Bellman, _: _Value, __: Array, later: _Value) -> Any:
         mdp, rule = bellman.mdp, bellman.rule
-        least, most = mdp.reward_range()
         size = jnp.where(jnp.isnan(later.finite), jnp.inf, abs(later.finite))
-        new = most + rule.largest_bonus(mdp.num_actions), -least, size
+        new = *notes[0][:2], size
+        if is_single(last):  # Float64 has digits to spare, and saves this pass over the rewards.
+            least, most = mdp.reward_range()
+            new = most + rule.largest_bonus(mdp.num_actions), -least, size
         noise = jnp.array([mdp.relative_error, mdp.reward_error + rule.rounding(mdp.num_actions)])
         return jax.tree.map(larger, notes, (new, noise.astype(last.dtype)))
 
@@ -322,9 +327,11 @@ def _plan(problem: _Problem, *, all_periods: bool) -> tuple[Solution, _Sizes, Ar
     solution, first = _induct(problem, note, notes, all_periods)
     (gains, losses, values), (relative, absolute) = first.notes
     gain, loss, scale = peaks(gains, losses, jnp.maximum(values, abs(first.value.finite)))
-    sizes, steps = _Sizes(jnp.maximum(gain, loss), scale), 1 / problem.discount.complement
-    steps = jnp.minimum(periods.horizon, steps)
-    noise = Bounds(steps, jnp.bool_(True), sizes.reward, 0 * scale, relative, absolute).noise
+    # Some reward is at least the share of the largest value that falls to each period.
+    sizes = _Sizes(jnp.maximum(jnp.maximum(gain, loss), scale / (periods.horizon + 1)), scale)
+    steps = jnp.minimum(periods.horizon, 1 / problem.discount.complement)
+    reward_size = sizes.reward if is_single(last) else 2 * scale
+    noise = Bounds(steps, jnp.bool_(True), reward_size, 0 * scale, relative, absolute).noise
     bound, allowed = (
         round_up(noise(scale) * steps),
         Tolerance(None, sizes.reward).allowed(0 * scale, scale),
@@ -335,7 +342,9 @@ def _plan(problem: _Problem, *, all_periods: bool) -> tuple[Solution, _Sizes, Ar
     own_share = 2 * relative * periods.horizon / ACCURACY[scale.dtype.name]
     rest = POLICY_LOSS * noise(0 * scale) * steps
     is_one_signed = (jnp.minimum(gain, loss) <= 0) & isinstance(periods.next_state_rule, Mean)
-    is_relative = is_one_signed & (rest <= (1 - 2 * NEGLIGIBLE - own_share) * allowed)
+    is_relative = (
+        is_single(last) & is_one_signed & (rest <= (1 - 2 * NEGLIGIBLE - own_share) * allowed)
+    )
     is_relative &= own_share <= 1 - 2 * NEGLIGIBLE
     solution = _conclude(solution, is_relative | (POLICY_LOSS * bound <= allowed), bound)
     return solution, sizes, (solution.status == Status.PRECISION_LIMIT) & (scale < jnp.inf)

@@ -203,7 +203,7 @@ def _search(problem: _Problem, active: Array) -> _Search:
         is_cheap = problem.affords(new)
         cheap = select((n < 2) | (is_above & is_cheap), new, old.cheap)
         dear = select((n == 0) | ((n > 1) & is_above & ~is_cheap), new, old.dear)
-        goes_on = jnp.select([n == 0, n == 1], [~is_cheap, is_cheap], is_above)
+        goes_on = jnp.where(n < 2, is_cheap == (n == 1), is_above)
         found = _Search(cheap, dear, weights, run.value, policy, n + 1, goes_on)
         return select(old.goes_on, found, old)
 
