@@ -295,7 +295,8 @@ def _check_sums(
             fault += (
                 f". Use {wording.mask} for an unavailable action, and terminal for an end state"
             )
-        if abs(fixed[s, a] - 1) <= min(_TWO_DIGITS * nonzero[s, a], 10 * _TWO_DIGITS):
+        terms = np.broadcast_to(nonzero, mass.shape)[s, a]
+        if abs(fixed[s, a] - 1) <= _TWO_DIGITS * min(terms, 10):
             return f"{fault}. If that is rounding, divide each row by its sum"
         return fault + (wording.if_short if mass[s, a] < 1 else "")
 
