@@ -1,6 +1,7 @@
 """A model from the function that takes its expectations."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -167,6 +168,9 @@ def _trace_operator(expect: Any, params: Any, shape: tuple[int, ...], dtype: np.
         )
     if not jnp.issubdtype(result.dtype, jnp.floating) or result.dtype.itemsize < dtype.itemsize:
         raise ValueError(f"expect must return {dtype}, as the model does, found {result.dtype}")
+    if not linear_maps.is_linear(function.program):
+        on_finite_values = functools.partial(linear_maps.without_nan_tests, function)
+        function = trace(on_finite_values, params, jax.ShapeDtypeStruct(shape[:-1], dtype))
     if not linear_maps.is_linear(function.program):
         raise ValueError(_NOT_LINEAR)
     *_, primitives, types = linear_maps.measure(function.program)

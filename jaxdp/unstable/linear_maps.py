@@ -49,6 +49,44 @@ def is_linear(program: Program) -> bool:
     return not trace(slope, captured, others, last, last).program.may_depend(0, argument=-2)
 
 
+def without_nan_tests(function: Traced, *arguments: Any) -> Any:
+    """`function(*arguments)`, as if no number that comes from the last argument could be NaN.
+
+    `jnp.interp` tests for that, and so would not look linear, though it is on finite values. It
+    also chooses between a number and its own `stop_gradient`, and here the number is taken.
+    """
+
+    def run(*inputs: Any) -> list[Any]:
+        # These are keyed by identity, and hold their arrays so that no key is used again.
+        derived = {id(inputs[-1]): inputs[-1]}
+        false: dict[int, Any] = {}
+        stopped: dict[int, Any] = {}
+
+        def apply(equation: Any, given: list[Any]) -> list[Any]:
+            name = equation.primitive.name
+            if name == "jit":
+                return jaxprs.evaluate(jaxprs.called(equation), given, apply)
+            if name == "select_n" and id(given[0]) in false:
+                return [given[1]]
+            if name == "select_n" and all(
+                stopped.get(id(x), [x])[0] is given[1] for x in given[2:]
+            ):
+                return [given[1]]
+            results = jaxprs.bind(equation, given)
+            if name == "stop_gradient":
+                stopped[id(results[0])] = given[0], results[0]
+            is_nan_test = name == "ne" and given[0] is given[1] and id(given[0]) in derived
+            if is_nan_test or (name == "and" and any(id(x) in false for x in given)):
+                false[id(results[0])] = results[0]
+            if any(id(x) in derived for x in given):
+                derived.update({id(x): x for x in results})
+            return results
+
+        return jaxprs.evaluate(function.program.jaxpr, inputs, apply)
+
+    return jaxprs.run_pruned(run, *function.captured, *jax.tree.leaves(arguments))[0]
+
+
 @functools.lru_cache(maxsize=256)
 def measure(program: Program) -> Arithmetic:
     """Follow the last argument through a trace.

@@ -293,3 +293,17 @@ def test_start_may_be_coordinates(build):
         build(start=(1, 4))
     with pytest.raises(ValueError, match="coordinates must be integers"):
         build(start=(0.5, 0.5))
+
+
+def test_interpolation_is_linear_though_it_may_test_for_nan():
+    def expect(shift, value):
+        later = jnp.interp(np.arange(3.0) + shift, np.arange(3.0), value)
+        return jnp.where(jnp.isnan(later), 0, later)[:, None]
+
+    def start_value(shift):
+        mdp = jaxdp.operator_mdp(expect, shift, rewards=np.array([[0.0], [1.0], [0.0]]))
+        return jaxdp.solve(mdp, 0.5).value[0]
+
+    # With p the shift, V(1) = 2 / (1 + p) and V(0) = 2 p / (1 + p)^2.
+    value, slope = jax.jit(jax.value_and_grad(start_value))(0.25)
+    assert (value, slope) == pytest.approx((0.5 / 1.25**2, 1.5 / 1.25**3))

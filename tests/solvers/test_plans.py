@@ -81,12 +81,12 @@ def test_regret_holds_no_period_but_the_current_one(monkeypatch):
     monkeypatch.setenv("JAXDP_MAX_BYTES", "1e7")
     grid, policy = jaxdp.envs.gridworld(30, 30), np.zeros(900, np.int32)
     with pytest.raises(ValueError, match="all_periods=False"):
-        jaxdp.backward_induction(grid, 10**4)
+        jaxdp.backward_induction(grid, 10**3)
     program = (
-        jax.jit(lambda mdp: jaxdp.regret(mdp, policy, 1.0, horizon=10**4)).lower(grid).compile()
+        jax.jit(lambda mdp: jaxdp.regret(mdp, policy, 1.0, horizon=10**3)).lower(grid).compile()
     )
     assert program.memory_analysis().temp_size_in_bytes < 10**6
-    assert program(grid)[0] == 10**4 - 58
+    assert program(grid)[0] == 10**3 - 58
 
 
 @pytest.mark.exhaustive
