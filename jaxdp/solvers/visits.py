@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxdp.builders.arguments import check_model
 from jaxdp.core.checks import Checks, Input, as_array, check_memory, check_shape, is_traced
-from jaxdp.core.control import any_lane
+from jaxdp.core.control import when
 from jaxdp.core.discount import Discount
 from jaxdp.core.reductions import norm, one_hot
 from jaxdp.core.solution import Status
@@ -205,6 +205,4 @@ def _solve_by_column(
 
 @compiled
 def _redo_if_poor(flag: Array, found: Array, *inputs: Any) -> Array:
-    return lax.cond(
-        any_lane(flag), lambda: jnp.where(flag, _solve_by_column(*inputs), found), lambda: found
-    )
+    return when(flag, lambda: _solve_by_column(*inputs), found)
