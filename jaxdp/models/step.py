@@ -61,7 +61,7 @@ class Step:
     @property
     def pays_by_event(self) -> bool:
         """False if the reward is computed without the event, and so is the same along a row."""
-        return self.function.program.may_depend(result=-2 if self.may_end else -1, argument=-1)
+        return bool(self.function.program.dependence([-1])[0, -2 if self.may_end else -1])
 
     def result(self, params: Any, state: Any, action: Array, event: Array) -> Results:
         """The results of one transition."""

@@ -46,7 +46,7 @@ def is_linear(program: Program) -> bool:
     *others, last = program.arguments
     inputs = program.jaxpr.invars[: -len(jax.tree.leaves(program.arguments))]
     captured = tuple(jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in inputs)
-    return not trace(slope, captured, others, last, last).program.may_depend(0, argument=-2)
+    return not trace(slope, captured, others, last, last).program.dependence([-2]).any()
 
 
 def without_nan_tests(function: Traced, *arguments: Any) -> Any:

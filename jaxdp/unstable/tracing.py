@@ -5,14 +5,16 @@ copy again. A `Traced` passed to `jit` as an argument is recognised by what it c
 """
 
 import dataclasses
+import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxdp.core.checks import on_device
+from jaxdp.core.pytrees import STATIC, model
 from jaxdp.unstable import meshes
 from jaxdp.unstable.content import Content, Hashed
 from jaxdp.unstable.internals import fresh_control_flow
@@ -38,12 +40,15 @@ class Program(Hashed):
     function: Callable[[], Any]
     """A weak reference, since the function may close over tracers or large arrays."""
 
-    def may_depend(self, result: int, argument: int) -> bool:
-        """False if one leaf of the results is computed without one leaf of the arguments."""
-        arguments = [False] * len(jax.tree.leaves(self.arguments))
-        arguments[argument] = True
-        captured = [False] * (len(self.jaxpr.invars) - len(arguments))
-        return dependent_outputs(self.jaxpr, captured + arguments)[result]
+    def dependence(self, arguments: Sequence[int]) -> np.ndarray:
+        """For each of these leaves of the arguments, which leaves of the results may depend on it.
+
+        False is certain. A negative number counts from the last leaf.
+        """
+        inputs = np.arange(len(self.jaxpr.invars))
+        places = inputs[len(inputs) - len(jax.tree.leaves(self.arguments)) :]
+        rows = [dependent_outputs(self.jaxpr, (inputs == places[i]).tolist()) for i in arguments]
+        return np.array(rows, bool).reshape(len(arguments), -1)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A jaxpr cannot be pickled, but a function at the top of a module can.
@@ -66,25 +71,17 @@ class Program(Hashed):
         return f"Program({self.content.digest.hex()[:12]})"
 
 
-@jax.tree_util.register_pytree_node_class
-@dataclasses.dataclass(frozen=True, eq=False)
+@model
 class Traced:
     """A function as it was when traced: a callable pytree whose leaves are the captured arrays."""
 
-    program: Program
+    program: Program = dataclasses.field(metadata=STATIC)
     captured: tuple[Any, ...]
 
     def __call__(self, *args: Any) -> Any:
         """The results for arguments of the shapes and types that were traced."""
         flat = jax.core.eval_jaxpr(self.program.jaxpr, (), *self.captured, *jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(self.program.outputs), flat)
-
-    def tree_flatten(self) -> tuple[tuple[Any, ...], Program]:
-        return self.captured, self.program
-
-    @classmethod
-    def tree_unflatten(cls, program: Program, captured: Any) -> "Traced":
-        return cls(program, tuple(captured))
 
 
 def trace(function: Callable[..., Any], *args: Any) -> Traced:
@@ -101,6 +98,7 @@ def trace(function: Callable[..., Any], *args: Any) -> Traced:
     (True, [1.0, 2.0], [5.0, 2.0])
     """
 
+    @functools.wraps(function, updated=())  # JAX's errors then name the user's function.
     def afresh(*args: Any) -> Any:  # A new function, which no cache has seen.
         with fresh_control_flow():
             return function(*args)

@@ -67,6 +67,14 @@ def test_the_last_bit_of_any_number_counts(name):
     assert digest(first) == digest(again) != digest(other)
 
 
+def test_an_error_names_the_users_function_and_its_argument():
+    def restock(shelf):
+        return 3 if shelf < 1 else 0
+
+    with pytest.raises(jax.errors.TracerBoolConversionError, match=r"restock at .* argument shelf"):
+        trace(restock, 1.0)
+
+
 def test_common_operations_trace_alike_each_time():
     assert trace(common_operations, 1.0).program == trace(common_operations, 1.0).program
 

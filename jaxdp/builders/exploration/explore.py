@@ -51,6 +51,9 @@ from jaxdp.unstable.tracing import Traced, digest, trace
 
 _QUIET_SECONDS = 2
 """A search shows its progress only if it takes longer."""
+_MOST_WORDS = 2**24
+"""With no `max_states`, the states may fill this many 32-bit words. The search then stays under a
+gigabyte."""
 
 # Besides ABSENT, these stand for next states that make a rebuilt model invalid.
 _RANDOM, _TOO_SOON = -2, -3
@@ -231,7 +234,7 @@ def explore(
     horizon: int | None = None,
     samples: int | None = None,
     seed: int = 0,
-    max_states: int = MAX_STATES,
+    max_states: int | None = MAX_STATES,
     check_keys: bool = True,
     progress: bool = True,
 ) -> Exploration:
@@ -260,7 +263,8 @@ def explore(
         samples: estimate the model from so many PRNG keys of equal weight. The step gets a key as
             its event, and returns a probability of 1. Equal outcomes are merged.
         seed: from which those keys are made.
-        max_states: the search stops with an error once it has found more.
+        max_states: the search stops with an error once it has found more. With None it stops at
+            64 MB of states, or as soon as they look continuous.
         check_keys: if `step` draws from a key of its own, whether to repeat every transition with
             other draws, and to refuse the simulator if any of them changes the outcome.
         progress: whether to count the states on standard error after two seconds, and to name a
@@ -272,55 +276,29 @@ def explore(
     >>> found.states["n"].tolist(), int(found.index({"n": 5})), int(found.index({"n": 8}))
     ([1, 2, 3, 4, 5, 6, 7], 4, -1)
     """
-    return explore_functions(
-        (step, feasible, terminal),
-        params,
-        check_starts(start, starts),
-        (check_count("num_actions", num_actions), check_count("num_events", num_events)),
-        check_limits(horizon, max_states),
-        dead_ends=dead_ends,
-        identify=identify,
-        samples=samples,
-        seed=seed,
-        check_keys=check_keys,
-        progress=progress,
-    )
-
-
-def explore_functions(
-    functions: Functions,
-    params: Any,
-    starts: tuple[Any, Input],
-    sizes: tuple[int, int],
-    limits: Limits,
-    *,
-    identify: Function | None,
-    samples: int | None,
-    seed: int,
-    check_keys: bool,
-    progress: bool,
-    dead_ends: bool = False,
-) -> Exploration:
-    """`explore`, with checked starts and limits. `sizes` is `(A, E)`."""
+    functions: Functions = step, feasible, terminal
+    starts = check_starts(start, starts)
+    packing = Packing.of_stacked(starts[0])
+    sizes = check_count("num_actions", num_actions), check_count("num_events", num_events)
+    limits = check_limits(horizon, max_states, otherwise=_MOST_WORDS // packing.width)
     notes = describe_horizon(limits.horizon)
     if samples is not None:
         if sizes[1] != 1:
             raise ValueError("samples takes the place of num_events, so pass only one of them")
         sizes = sizes[0], check_count("samples", samples)
-        functions = _with_keys(functions[0], sizes[1], check_count("seed", seed, 0)), *functions[1:]
+        functions = _with_keys(step, sizes[1], check_count("seed", seed, 0)), feasible, terminal
         notes = f"The model is an estimate from {sizes[1]:,} samples of each step.", *notes
     check_function_size(1, *sizes)
-    terminal = functions[2] or (lambda *_: False)
     functions = end_functions(dead_ends, functions, sizes, INDEX.dtype)
-    step, packing = trace_step(functions, params, Packing.of_stacked(starts[0]), sizes)
-    if check_keys and samples is not None and draws_without_last_argument(step.function):
+    traced, packing = trace_step(functions, params, packing, sizes)
+    if check_keys and samples is not None and draws_without_last_argument(traced.function):
         raise ValueError(
             "step draws from a key that does not come from its event, so every sample would get "
             "the same numbers. Draw from the event, or pass check_keys=False if that is meant"
         )
-    checks_draws = check_keys and samples is None and draws(step.function)
-    traced = None if identify is None else trace(identify, packing.like)
-    packed = PackedStep(step, traced, packing, checks_draws)
+    checks_draws = check_keys and samples is None and draws(traced.function)
+    identity = None if identify is None else trace(identify, packing.like)
+    packed = PackedStep(traced, identity, packing, checks_draws)
     if is_traced(packed, params, starts):
         raise ValueError(
             "explore searches on the host, so its inputs cannot be traced. Explore once outside "
@@ -329,7 +307,7 @@ def explore_functions(
     mdp, found = _search_from(packed, params, starts, limits, samples is not None, progress)
     states, table = packing.unpack(found.states[: found.count]), found.numbering
     arrays = states, table.words[: found.count], table.slots, found.depths[: found.count]
-    ends = trace(terminal, params, packing.like) if dead_ends else None
+    ends = trace(terminal or (lambda *_: False), params, packing.like) if dead_ends else None
     mdp = mdp if ends is None else mark_ended(mdp, ends, params, states)
     return on_device(Exploration(mdp, *arrays, packed, ends, functions, limits.horizon, notes))
 
@@ -375,7 +353,7 @@ def find_model(
     )
 
 
-def check_limits(horizon: Any, max_states: Any, otherwise: int = MAX_STATES) -> Limits:
+def check_limits(horizon: Any, max_states: Any, otherwise: int) -> Limits:
     """With no `max_states`, the limit is `otherwise`, and continuous states need a horizon."""
     horizon = None if horizon is None else check_count("horizon", horizon)
     if max_states is None:

@@ -10,14 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdp.builders.exploration.explore import (
-    Exploration,
-    check_limits,
-    check_starts,
-    explore_functions,
-)
+from jaxdp.builders.exploration.explore import Exploration, check_starts, explore
 from jaxdp.builders.exploration.numbering import Packing
-from jaxdp.builders.exploration.simulator import INDEX, find_dependence, trace_step
+from jaxdp.builders.exploration.simulator import INDEX, trace_step
 from jaxdp.core.checks import Input, check_count, is_traced
 from jaxdp.unstable.draws import changes_with_draws, draws
 from jaxdp.unstable.internals import eagerly
@@ -25,8 +20,6 @@ from jaxdp.unstable.tracing import trace
 
 START_SAMPLES = 2**12
 """A random start is estimated from this many resets, which gives each chance to within 0.02."""
-_MOST_WORDS = 2**24
-"""By default the states may fill this many 32-bit words. The search then stays under a gigabyte."""
 
 
 def explore_gymnax(
@@ -71,25 +64,35 @@ def explore_gymnax(
             f"the actions of {type(env).__name__} are continuous, a {type(space).__name__}, and an "
             "exact model needs finitely many. Choose some in a step function for explore"
         )
-    sizes = check_count("the number of actions", space.n), 1
+    num_actions = check_count("the number of actions", space.n)
 
-    states, chances = _reset(env, params, seed) if starts is None else check_starts(None, starts)
+    states, chances = check_starts(None, _reset(env, params, seed) if starts is None else starts)
     packing = Packing.of_stacked(states)
     step = functools.partial(_step, env, _action_type(env, params, packing.like))
     is_read = _find_read(step, params, packing)
-    # Without samples the step gets one fixed key, and the search checks that it does not matter.
-    functions = functools.partial(_step_read_parts, env, step, is_read, samples is None), None, None
+
+    def step_read_parts(params: Any, state: Any, action: Array, event: Array) -> tuple[Any, ...]:
+        """Leave the unread parts as they are, and end on time if the counter is kept."""
+        # Without samples the step gets one fixed key, and the search checks that it has no effect.
+        chance, after, reward, done = step(
+            params, state, action, None if samples is None else event
+        )
+        if getattr(is_read, "time", False) is True:
+            done = jnp.logical_or(done, after.time >= params.max_steps_in_episode)
+        after = jax.tree.map(lambda keeps, new, old: new if keeps else old, is_read, after, state)
+        return chance, after, reward, done
 
     def identify(state: Any) -> Any:
         return jax.tree.map(lambda x, keeps: x if keeps else None, state, is_read)
 
-    found = explore_functions(
-        functions,
+    found = explore(
+        step_read_parts,
         params,
-        (states, chances),
-        sizes,
-        check_limits(horizon, max_states, otherwise=_MOST_WORDS // packing.width),
+        starts=(states, chances),
+        num_actions=num_actions,
         identify=identify,
+        horizon=horizon,
+        max_states=max_states,
         samples=samples,
         seed=seed,
         check_keys=samples is None,
@@ -109,7 +112,7 @@ def _reset(env: Any, params: Any, seed: int) -> tuple[Any, Input]:
         is_random = draws(reset) and jax.jit(changes_with_draws)(reset, (key,))
         count = START_SAMPLES if is_random else 1
         states = jax.jit(lambda: jax.vmap(reset)(jax.random.split(key, count)))()
-    return check_starts(None, (states, np.full(count, 1 / count)))
+    return states, np.full(count, 1 / count)
 
 
 def _action_type(env: Any, params: Any, state: Any) -> Any:
@@ -133,26 +136,8 @@ def _find_read(step: Callable[..., Any], params: Any, packing: Packing) -> Any:
     functions = (lambda *args: step(*args[:3], None)), None, None
     traced = trace_step(functions, params, packing, (1, 1))[0].function
     first, count = len(jax.tree.leaves(params)), len(packing.shapes)
-    dependence = find_dependence(traced, range(first, first + count))
+    dependence = traced.program.dependence(range(first, first + count))
     on_state, is_read = dependence[:, 1:-2], dependence[:, -2:].any(1)
     for _ in range(count):  # Whatever feeds a part that is read is itself read, a step later.
         is_read |= on_state[:, is_read].any(1)
     return packing.structure.unflatten(is_read.tolist())
-
-
-def _step_read_parts(
-    env: Any,
-    step: Callable[..., Any],
-    is_read: Any,
-    has_fixed_key: bool,
-    params: Any,
-    state: Any,
-    action: Array,
-    event: Array,
-) -> tuple[Any, ...]:
-    """A step that leaves the unread parts as they are, and ends on time if it keeps the counter."""
-    chance, after, reward, done = step(params, state, action, None if has_fixed_key else event)
-    if getattr(is_read, "time", False) is True:
-        done = jnp.logical_or(done, after.time >= params.max_steps_in_episode)
-    after = jax.tree.map(lambda keeps, new, old: new if keeps else old, is_read, after, state)
-    return chance, after, reward, done

@@ -27,10 +27,8 @@ class Expansion(NamedTuple):
     @property
     def possible(self) -> np.ndarray:
         """`[n, A, E]`, the transitions that can happen."""
-        used, can_happen = (
-            self.given.mask & ~self.given.terminal[:, None],
-            self.given.probabilities > 0,
-        )
+        used = self.given.mask & ~self.given.terminal[:, None]
+        can_happen = self.given.probabilities > 0
         return can_happen if used.all() else used[..., None] & can_happen
 
     def select(self, where: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
@@ -197,9 +195,8 @@ def _end_at_horizon(terminal: np.ndarray, like: Given) -> Given:
     Making those states terminal would not do, since a plan's `final_value` must count there.
     """
     ones = np.ones((len(terminal), like.mask.shape[1], 1), like.probabilities.dtype)
-    return Given(
-        ones, 0 * ones, terminal, ones[..., 0] > 0, np.zeros_like(ones, np.int32), ones > 0
-    )
+    flags = ones > 0
+    return Given(ones, 0 * ones, terminal, flags[..., 0], np.zeros_like(ones, np.int32), flags)
 
 
 def _join(blocks: list[Given]) -> Given:

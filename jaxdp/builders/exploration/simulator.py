@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -27,7 +26,6 @@ from jaxdp.core.checks import Checks, sum_tolerance
 from jaxdp.core.pytrees import STATIC, model
 from jaxdp.models.step import Results, Step
 from jaxdp.unstable.draws import changes_with_draws
-from jaxdp.unstable.jaxprs import dependent_outputs
 from jaxdp.unstable.tracing import Traced
 
 INDEX = jax.ShapeDtypeStruct((), np.int32)
@@ -61,7 +59,7 @@ class PackedStep:
             return words, words, is_exact.all()
         identity = self.identify(self.packing.unpack(words))
         key, is_key_exact = self.key_packing.pack(jax.tree.leaves(identity))
-        is_read = find_dependence(self.identify, range(len(leaves))).any(1)
+        is_read = self.identify.program.dependence(range(len(leaves))).any(1)
         return words, key, (is_exact | ~is_read).all() & is_key_exact.all()
 
     def is_random(self, params: Any, state: Any, action: Array, event: Array) -> Array:
@@ -72,28 +70,14 @@ class PackedStep:
             words, _ = self.packing.pack(self.packing.leaves(next_state, "next_state"))
             can_happen, done = probability > 0, jnp.asarray(False if done is None else done, bool)
             words = jnp.where(can_happen & ~done, words, 0)
-            return (
-                probability,
-                words,
-                jnp.where(can_happen, reward, jnp.zeros_like(reward)),
-                can_happen & done,
-            )
+            reward = jnp.where(can_happen, reward, jnp.zeros_like(reward))
+            return probability, words, reward, can_happen & done
 
         return changes_with_draws(self.step.function, (params, state, action, event), outcome)
 
 
-def find_dependence(traced: Traced, arguments: Sequence[int]) -> np.ndarray:
-    """For each of these leaves of the arguments, which leaves of the results may depend on it."""
-    places = np.arange(-len(traced.captured), len(jax.tree.leaves(traced.program.arguments)))
-    rows = [dependent_outputs(traced.program.jaxpr, (places == i).tolist()) for i in arguments]
-    return np.array(rows, bool).reshape(len(arguments), -1)
-
-
 def trace_step(
-    functions: Functions,
-    params: Any,
-    packing: Packing,
-    sizes: tuple[int, int],
+    functions: Functions, params: Any, packing: Packing, sizes: tuple[int, int]
 ) -> tuple[Step, Packing]:
     """Trace the functions. Widen the state's types if a successor needs that."""
     while True:

@@ -248,6 +248,14 @@ def test_a_rebuild_may_not_open_a_shorter_way_to_the_horizon():
         jaxdp.explore(step, 1, start=0, num_actions=1, horizon=3).rebuild(3)
 
 
+def test_with_no_max_states_continuous_states_are_refused_early():
+    def step(_, x, action, event):
+        return 1.0, jnp.sin(1.7 * x + action), 0.0
+
+    with pytest.raises(ValueError, match=r"continuous: state takes .* the \d?\d,\d\d\d found"):
+        jaxdp.explore(step, start=0.3, num_actions=2, max_states=None)
+
+
 def test_a_counter_that_never_ends_is_named(monkeypatch, capsys):
     def step(_, state, action, event):
         return 1.0, {"cell": (state["cell"] + action) % 3, "time": state["time"] + 1}, 0.0
