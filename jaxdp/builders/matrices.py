@@ -80,7 +80,7 @@ def from_scipy(
         rewards = as_array("rewards", np.concatenate(paid), dtype)[used[state, action]]
         pays = pays_terminal(checks, pay_terminal, rewards[None, None], terminal)
     else:
-        rewards = check_rewards(_to_array(rewards), dtype, size)
+        rewards = check_rewards(rewards.toarray() if _is_sparse(rewards) else rewards, dtype, size)
         pays = pays_terminal(checks, pay_terminal, rewards, terminal)
         rewards = by_row(rewards, size)
         if not is_traced(rewards):
@@ -129,10 +129,8 @@ def from_pairs(
     check_size(num_states, max_states)
     stored = transitions.nnz if _is_sparse(transitions) else transitions.size
     check_memory(f"transitions of {stored:,} entries", stored * dtype.itemsize)
-    states, actions = (
-        _check_numbers("states", states, count),
-        _check_numbers("actions", actions, count),
-    )
+    states = _check_numbers("states", states, count)
+    actions = _check_numbers("actions", actions, count)
     rewards = as_array("rewards", rewards, dtype)
     check_shape("rewards", rewards, {"[L]": (count,)})
     checks = Checks()
@@ -176,10 +174,6 @@ def _are_sparse(matrices: Any) -> bool:
         isinstance(matrices, np.ndarray) and matrices.ndim == 1
     )
     return is_list and len(matrices) > 0 and all(map(_is_sparse, matrices))
-
-
-def _to_array(table: Any) -> Input:
-    return table.toarray() if _is_sparse(table) else table
 
 
 def _check_squares(name: str, matrices: Sequence[Any], size: tuple[int, int]) -> None:

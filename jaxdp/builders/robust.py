@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxdp.builders.arguments import check_model, check_switch
-from jaxdp.builders.sparse import check_lists_size, sparse_mdp
+from jaxdp.builders.sparse import sparse_mdp, states_to_list
 from jaxdp.core.checks import (
     MAX_STATES,
     Checks,
@@ -32,7 +32,7 @@ from jaxdp.models.sparse import SparseMDP
 from jaxdp.models.transitions import Outcomes
 from jaxdp.textbook.model import MDP
 from jaxdp.unstable.compiling import compiled
-from jaxdp.unstable.internals import eagerly
+from jaxdp.unstable.internals import fetch
 
 
 def robust_mdp(
@@ -70,7 +70,7 @@ def robust_mdp(
     xp = namespace(radius, lists.used)
     movable = xp.where(lists.used, xp.where(radius < 2, radius / 2, 1).T, 0).astype(mdp.dtype)
     sets = {"probabilities": lists.chances, "movable": movable, "opens": opens}
-    return _assemble(BallMDP, mdp, checks, optimistic, *lists[:-1], sets)
+    return _assemble(BallMDP, mdp, checks, optimistic, lists, **sets)
 
 
 def risk_sensitive_mdp(mdp: MDP, aversion: Input) -> MDP:
@@ -91,7 +91,7 @@ def risk_sensitive_mdp(mdp: MDP, aversion: Input) -> MDP:
     aversion = checks.scalar("aversion", aversion, mdp.dtype, lambda x: abs(x) < np.inf, "finite")
     lists = _list_outcomes(checks, mdp, opens=False)
     sets = {"probabilities": lists.chances, "aversion": aversion.copy()}
-    return _assemble(RiskSensitiveMDP, mdp, checks, False, *lists[:-1], sets)
+    return _assemble(RiskSensitiveMDP, mdp, checks, False, lists, **sets)
 
 
 def _check_nominal(mdp: MDP, what: str) -> Checks:
@@ -103,18 +103,24 @@ def _check_nominal(mdp: MDP, what: str) -> Checks:
 
 
 class _Lists(NamedTuple):
-    """A model's outcomes, `[K, A, S]`, between two tables `[A, S]`."""
+    """A model's outcomes. `rewards` and `used` are `[A, S]`, and the others `[K, A, S]`."""
 
     rewards: Input
     successors: Input
     payoffs: Input
     chances: Input
+    """Positive for the outcomes that can happen."""
     used: Input
+    """The available actions of the states that are not terminal."""
 
 
 def _list_outcomes(checks: Checks, mdp: MDP, opens: bool) -> _Lists:
     """The outcomes as a `RobustMDP` holds them. If the support `opens`, the last is a spare one."""
-    rows, rewards, terminal = _list_rows(mdp)
+    states = states_to_list(mdp)
+    rows, rewards, terminal = fetch(
+        lambda x: (outcomes_of_states(x, states), x.rewards, x.terminal), mdp
+    )
+    rows = Outcomes(*(x.T for x in rows))
     xp = namespace(rows, rewards, terminal)
     used = (rewards > -np.inf) & ~terminal[None]
     chances = xp.where(used[None], rows.probability, 0)
@@ -129,6 +135,7 @@ def _list_outcomes(checks: Checks, mdp: MDP, opens: bool) -> _Lists:
             ),
         )
     stores_none = isinstance(mdp, SparseMDP | DenseMDP) and mdp.payoffs is None
+    # Rewards by outcome are kept only if they may differ within a row.
     is_level = opens or (stores_none and getattr(mdp, "source", None) is None)
     is_level = is_level or not (is_traced(differs) or differs.any())
     payoffs = None if is_level else xp.where(used[None] & xp.isfinite(rows.reward), rows.reward, 0)
@@ -144,22 +151,6 @@ def _list_outcomes(checks: Checks, mdp: MDP, opens: bool) -> _Lists:
             namespace(x).pad(x, ((0, 1), (0, 0), (0, 0))) for x in (successors, chances)
         )
     return _Lists(rewards, successors, payoffs, chances, used)
-
-
-def _list_rows(mdp: MDP) -> tuple[Outcomes, Input, Input]:
-    """All outcomes `[K, A, S]`, the rewards and `terminal`, in NumPy if the model is concrete."""
-    states = np.arange(mdp.num_states, dtype=np.int32)
-    check_lists_size(jax.eval_shape(outcomes_of_states, mdp, states).reward.shape, mdp.dtype)
-
-    def listed() -> Any:
-        return outcomes_of_states(mdp, states), mdp.rewards, mdp.terminal
-
-    if is_traced(mdp):
-        rows, *tables = listed()
-    else:
-        with eagerly():
-            rows, *tables = jax.device_get(listed())
-    return Outcomes(*(x.T for x in rows)), tables[0], tables[1]
 
 
 def _first_paid(chances: Input, payoffs: Input) -> Input:
@@ -204,8 +195,8 @@ def interval_mdp(
             "nature's choice. Give such a state one action with a very low reward"
         )
     dtype, checks = precision(lower, upper, rewards), Checks()
-    shape = as_array("next_states", next_states).shape
-    check_shape("next_states", as_array("next_states", next_states), {"[S, A, K]": (None,) * 3})
+    shape = (next_states := as_array("next_states", next_states)).shape
+    check_shape("next_states", next_states, {"[S, A, K]": (None,) * 3})
     lower, upper = as_array("lower", lower, dtype), as_array("upper", upper, dtype)
     for name, bound in (("lower", lower), ("upper", upper)):
         check_shape(name, bound, {"[S, A, K]": shape})
@@ -232,8 +223,8 @@ def interval_mdp(
     successors = as_array("next_states", nominal.successors)
     successors = namespace(ends, successors).where(ends.T, shape[0], successors).astype(np.int32)
     sets = {"lower": lower.T, "widths": widths.T, "budget": budget.T}
-    tables = nominal.rewards, successors, nominal.payoffs, (lower + widths).T
-    return _assemble(IntervalMDP, nominal, checks, optimistic, *tables, sets)
+    lists = _Lists(nominal.rewards, successors, nominal.payoffs, (lower + widths).T, used.T)
+    return _assemble(IntervalMDP, nominal, checks, optimistic, lists, **sets)
 
 
 @np.errstate(invalid="ignore")  # Rows that are ignored may hold anything.
@@ -272,17 +263,10 @@ def _freeze(x: Input) -> Input:
 
 
 def _assemble(
-    kind: type[RobustMDP],
-    nominal: MDP,
-    checks: Checks,
-    optimistic: bool,
-    rewards: Input,
-    successors: Input,
-    payoffs: Input,
-    support: Input,
-    sets: dict[str, Any],
+    kind: type[RobustMDP], nominal: MDP, checks: Checks, optimistic: bool, lists: _Lists, **own: Any
 ) -> MDP:
-    """Join a kind's `sets` to what all kinds have. `support` is positive for what can happen."""
+    """A model of this kind. `own` are the fields that say what nature may choose."""
+    rewards, successors, payoffs, support, _ = lists
     may_end = ((successors == nominal.num_states) & (support > 0)).any(0)
     has_end = is_traced(successors) or (successors == nominal.num_states).any()
     robust = kind(
@@ -297,7 +281,7 @@ def _assemble(
         other_rewards=rewards,
         most_possible=(support > 0).sum(0, dtype=np.int32).max() + 1,  # One may be a spare.
         optimistic=check_switch("optimistic", optimistic),
-        **sets,
+        **own,
     )
     robust = on_device(robust)
     return robust if payoffs is None else dataclasses.replace(robust, **_bound_rewards(robust))

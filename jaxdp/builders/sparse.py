@@ -35,7 +35,7 @@ from jaxdp.models.discounted import refuse_discounts
 from jaxdp.models.sparse import LIST_FIELDS, SparseMDP
 from jaxdp.textbook.model import MDP
 from jaxdp.unstable.compiling import compiled
-from jaxdp.unstable.internals import eagerly
+from jaxdp.unstable.internals import fetch
 
 _BLOCK_ENTRIES = 2**18
 """Concrete transitions checked at a time, so that the temporaries stay in the cache."""
@@ -83,9 +83,8 @@ def sparse_mdp(
     probabilities = as_array("probabilities", probabilities)
     if next_states.ndim == 2:  # Each action has one successor.
         check_shape("probabilities", probabilities, {"[]": (), "[S, A]": next_states.shape})
-        probabilities = namespace(probabilities).broadcast_to(probabilities, next_states.shape)[
-            ..., None
-        ]
+        xp = namespace(probabilities)
+        probabilities = xp.broadcast_to(probabilities, next_states.shape)[..., None]
         if done is not None:
             done = checks.flags("done", done, "[S, A]", next_states.shape, default=False)[..., None]
         next_states = next_states[..., None]
@@ -141,14 +140,18 @@ def to_sparse(mdp: MDP) -> tuple[Input, Input, Input, Input]:
     """
     check_model(mdp)
     refuse_discounts(mdp, "to_sparse", "A list of transitions has no place for them")
-    states = np.arange(mdp.num_states, dtype=np.int32)
-    check_lists_size(jax.eval_shape(outcomes_of_states, mdp, states).reward.shape, mdp.dtype)
-    if is_traced(mdp):
-        return _list_all(mdp, states)
-    with eagerly():
-        lists = jax.device_get(_list_all(mdp, states))
+    lists = fetch(_list_all, mdp, states_to_list(mdp))
+    if is_traced(lists):
+        return lists
     is_used = lists[1].any((0, 1))  # The last place is for the chance of ending, if there is any.
     return tuple(x if is_used[-1] else x[..., :-1] for x in lists)  # type: ignore[return-value]
+
+
+def states_to_list(mdp: MDP) -> np.ndarray:
+    """The numbers of all states. Refuses a model whose outcomes would not fit in memory."""
+    states = np.arange(mdp.num_states, dtype=np.int32)
+    check_lists_size(jax.eval_shape(outcomes_of_states, mdp, states).reward.shape, mdp.dtype)
+    return states
 
 
 @compiled

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -44,7 +43,7 @@ from jaxdp.models.staged import StagedMDP, read_moves
 from jaxdp.models.step import NumberedStep, Space
 from jaxdp.textbook.model import MDP
 from jaxdp.unstable.compiling import compiled
-from jaxdp.unstable.internals import eagerly
+from jaxdp.unstable.internals import fetch
 from jaxdp.unstable.tracing import snapshot, trace
 
 _DECIDE = Names("decide", result="afterstate", space="afterstates", has_events=False)
@@ -194,8 +193,7 @@ def _check_decision(checks: Checks, computed: ComputedMoves, has_chance: bool) -
     """Check every state and action, and store their moves if those fit."""
     step = computed.step
     if step.num_transitions <= SMALL_ENTRIES and not is_traced(step):  # NumPy compiles nothing.
-        with eagerly():
-            moves, terminal = jax.device_get(_compute_tables(computed))
+        moves, terminal = fetch(_compute_tables, computed)
         least, most = _reward_range(moves)
         reached = np.zeros(step.targets.count + 1, bool)
         reached[moves.after] = True

@@ -17,7 +17,7 @@ from jaxdp.builders.rows import Given, Padded, Rows, Wording, check_rows
 from jaxdp.core.checks import Checks, Input, check_count, is_traced, namespace
 from jaxdp.models.step import BLOCK_ENTRIES, Choices, NumberedStep, Results, Space, Step
 from jaxdp.unstable.compiling import compiled
-from jaxdp.unstable.internals import eagerly
+from jaxdp.unstable.internals import fetch
 from jaxdp.unstable.tracing import Traced, trace
 
 SMALL_ENTRIES = 2**18
@@ -77,10 +77,7 @@ def trace_numbered(
 
 
 def trace_functions(
-    functions: Functions,
-    params: Any,
-    state: Any,
-    index: jax.ShapeDtypeStruct,
+    functions: Functions, params: Any, state: Any, index: jax.ShapeDtypeStruct
 ) -> tuple[Traced, Traced | None, Traced | None]:
     """Trace the functions for one transition, whose action and event have the type of `index`."""
 
@@ -147,9 +144,8 @@ def check_on_host(
     step: NumberedStep, params: Any, dtype: np.dtype, names: Names, states: range
 ) -> Rows:
     """The checked rows of some states of a concrete step. Raises their first fault."""
-    with eagerly():
-        numbers = np.arange(states.start, states.stop, dtype=np.int32)
-        results, choices = jax.device_get(_table(step, params, step.states.state(numbers)))
+    numbers = np.arange(states.start, states.stop, dtype=np.int32)
+    results, choices = fetch(lambda: _table(step, params, step.states.state(numbers)))
 
     def describe(state: int, action: int | None = None) -> str:
         row = f", action {action}" if names.has_actions and action is not None else ""
@@ -175,10 +171,8 @@ def require_passed(
         checks.require(passed, str)
     elif not np.all(passed := np.asarray(passed)):
         # A whole block is marked if one of its states fails.
-        begin, size = (
-            int(passed.argmin()),
-            1 + BLOCK_ENTRIES // (step.num_actions * step.num_events),
-        )
+        begin = int(passed.argmin())
+        size = 1 + BLOCK_ENTRIES // (step.num_actions * step.num_events)
         step, params = lax.stop_gradient((step, params))  # Under `grad` alone these are concrete.
         if not is_traced(step, params):
             check_on_host(step, params, dtype, names, range(step.num_states)[begin : begin + size])

@@ -14,12 +14,11 @@ from jaxdp.core.checks import (
     Input,
     check_count,
     check_size,
-    is_traced,
     namespace,
     precision,
 )
 from jaxdp.textbook.model import MDP
-from jaxdp.unstable.internals import eagerly
+from jaxdp.unstable.internals import fetch
 
 _LEAST_WEIGHT = 1e-30
 """Keeps a row whose draws are all 0 from dividing by 0."""
@@ -45,11 +44,7 @@ def garnet(
     seed = Checks().scalar(
         "seed", seed, jnp.uint32, lambda n: (n >= 0) & (n % 1 == 0), "a whole number from 0"
     )
-    if is_traced(seed):
-        successors, fractions, rewards = _draw(seed, shape)
-    else:
-        with eagerly():
-            successors, fractions, rewards = jax.device_get(_draw(seed, shape))
+    successors, fractions, rewards = fetch(_draw, seed, shape)
     # Exponential draws, scaled to sum to 1, are a Dirichlet(1) draw.
     weights = _LEAST_WEIGHT - namespace(fractions).log1p(-fractions.reshape(shape))
     probabilities = weights / weights.sum(-1, keepdims=True)

@@ -5,14 +5,17 @@ jitted function in the process would compile again.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 from jax._src import ad_checkpoint, core
 from jax._src.core import Jaxpr, JaxprEqn, Literal, Primitive, Var, jaxprs_in_params
 from jax._src.interpreters import partial_eval
 from jax._src.interpreters.partial_eval import dce_jaxpr
 from jax._src.numpy import lax_numpy
+
+from jaxdp.core.checks import is_traced
 
 # Newer versions of JAX have merged the two kinds of jaxpr.
 ClosedJaxpr = Jaxpr if hasattr(Jaxpr, "consts") else core.ClosedJaxpr  # type: ignore
@@ -44,6 +47,14 @@ def eagerly() -> Iterator[None]:
             yield
     finally:
         core.trace_ctx.set_axis_env(axes)
+
+
+def fetch(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`, in NumPy unless those are traced, even under a caller's `jit`."""
+    if is_traced(arguments):
+        return function(*arguments)
+    with eagerly():
+        return jax.device_get(function(*arguments))
 
 
 @contextlib.contextmanager
