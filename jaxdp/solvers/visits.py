@@ -11,13 +11,14 @@ from jaxdp.builders.arguments import check_model
 from jaxdp.core.checks import Checks, Input, as_array, check_memory, check_shape, is_traced
 from jaxdp.core.control import when
 from jaxdp.core.discount import Discount
-from jaxdp.core.reductions import norm, one_hot
+from jaxdp.core.reductions import norm, one_hot, roundoff
 from jaxdp.core.solution import Status
 from jaxdp.episodes import graph
-from jaxdp.linear import factored
 from jaxdp.linear.system import arriving, stop_at
 from jaxdp.models import capabilities
 from jaxdp.models.barred import without_choice
+from jaxdp.models.dense import DenseMDP
+from jaxdp.models.transitions import knows_rows
 from jaxdp.solvers import implicit
 from jaxdp.solvers.arguments import check_policy, check_start
 from jaxdp.solvers.harness import warn
@@ -31,6 +32,11 @@ from jaxdp.unstable.compiling import compiled
 
 _MATRICES = 3
 """Solving holds about this many arrays of the size of the answer, and of the matrix."""
+_SWEEPS_A_SOLVE, _DENSE_SPEED = 1000, 50
+"""An iterative solve takes about this many sweeps, and LAPACK does this many multiply-adds in the
+time that a sweep does one."""
+_LU_ROUNDINGS = 64
+"""LU factors lose up to about 16 roundings for each step of an episode. This leaves a margin."""
 
 
 def occupancy(
@@ -159,19 +165,19 @@ def successor_representation(
             lambda s, f: f"features must be finite, found {features[s, f]} at [{s}, {f}]",
         )
         width = features.shape[1]
-    factors = factored.pays(mdp, policy, width)
+    # One LU factoring serves all columns. It is used if that beats an iterative solve for each.
+    work = capabilities.work(mdp) // (mdp.num_actions if policy.ndim == 1 else 1)
+    factors = size**3 < _DENSE_SPEED * _SWEEPS_A_SOLVE * work * width
     numbers = _MATRICES * size * (width + factors * size)
     check_memory(f"a representation of {size:,} states by {width:,}", numbers * mdp.dtype.itemsize)
 
     inputs = capabilities.for_solvers(mdp), policy, discount, features, checks.valid
-    if not factors:
+    found: Any
+    found, is_poor = _solve_at_once(*inputs) if factors else (None, True)
+    if is_traced(is_poor):
+        found = _redo_if_poor(is_poor, found, *inputs)
+    elif is_poor:  # Deciding here spares an eager call the compiling of a branch that it skips.
         found = _solve_by_column(*inputs)
-    else:
-        found, is_poor = _solve_at_once(*inputs)
-        if is_traced(is_poor):
-            found = _redo_if_poor(is_poor, found, *inputs)
-        elif is_poor:
-            found = _solve_by_column(*inputs)
     if not is_traced(found) and np.isnan(found).any():
         warn(
             "The successor representation is NaN, as its linear solve failed: episodes never end, "
@@ -185,11 +191,24 @@ def _solve_at_once(
     mdp: MDP, policy: Array, discount: Discount, features: Array | None, valid: Array
 ) -> tuple[Array, Array]:
     """The answer by one LU factoring, and whether episodes are too long for that to be accurate."""
-    sides = jnp.eye(mdp.num_states, dtype=mdp.dtype) if features is None else features
-    sides, valid = jnp.pad(sides, ((0, 0), (0, 1)), constant_values=1), valid & mdp.valid
-    found = factored.solve(mdp, policy, discount.gamma, sides)
-    error = factored.error(norm(lax.stop_gradient(found[:, -1])))
+    identity, valid = jnp.eye(mdp.num_states, dtype=mdp.dtype), valid & mdp.valid
+    # A last column of ones counts the discounted steps of an episode.
+    sides = jnp.pad(identity if features is None else features, ((0, 0), (0, 1)), constant_values=1)
+    found = jnp.linalg.solve(identity - discount.gamma * _matrix(follow(mdp, policy)), sides)
+    error = _LU_ROUNDINGS * roundoff(found) * norm(lax.stop_gradient(found[:, -1]))
     return jnp.where(valid, found[:, :-1], jnp.nan), valid & (error > ACCURACY[mdp.dtype.name])
+
+
+def _matrix(chain: MDP) -> Array:
+    """A chain's transitions, `[S, S]`. `capabilities.moves` would hold S backups at once."""
+    if isinstance(chain, DenseMDP):
+        return chain.matrix
+    states = jnp.arange(chain.num_states, dtype=jnp.int32)
+    if not knows_rows(chain):
+        return lax.map(lambda s: chain.expect((states == s).astype(chain.dtype))[0], states).T
+    successors, chances = jax.vmap(chain.successors_of)(states)
+    empty = jnp.zeros((len(states), len(states)), chain.dtype)
+    return empty.at[states[:, None, None], successors].add(chances)
 
 
 @compiled
