@@ -10,8 +10,9 @@ from jax import Array
 from jaxdp.core.pytrees import model
 from jaxdp.core.reductions import pick
 from jaxdp.models import capabilities
-from jaxdp.models.transitions import Entries, Outcomes
-from jaxdp.textbook.model import MDP, View
+from jaxdp.models.scaled import Scaled
+from jaxdp.models.transitions import Outcomes
+from jaxdp.textbook.model import MDP
 
 
 def _bar(table: Array, is_barred: Array, terminal: Array) -> Array:
@@ -19,7 +20,7 @@ def _bar(table: Array, is_barred: Array, terminal: Array) -> Array:
 
 
 @model
-class Barred(View):
+class Barred(Scaled):
     """A model with fewer actions, and with other terminal states."""
 
     is_barred: Array
@@ -41,28 +42,15 @@ class Barred(View):
         return self.mdp.row_errors
 
     @property
-    def ending(self) -> Array:
-        return jnp.where(self.terminal[None], 1, self.mdp.ending)
+    def chances(self) -> tuple[Array, Array]:
+        ending = self.terminal[None].astype(self.dtype)
+        return 1 - ending, ending
 
     def expect(self, value: Array) -> Array:
         return jnp.where(self.terminal[None], 0, self.mdp.expect(value))
 
-    def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
-        return jnp.where(self.terminal[None], 0, self.mdp.drift(value, through))
-
     def drift_at(self, state: Array, value: Array) -> Array:
         return jnp.where(self.terminal[state], 0, capabilities.drift_at(self.mdp, state, value))
-
-    def largest(self, value: Array) -> Array:
-        return jnp.where(self.terminal[None], -jnp.inf, self.mdp.largest(value))
-
-    def successors_of(self, state: Array) -> tuple[Array, Array]:
-        successors, chances = self.mdp.successors_of(state)
-        return successors, jnp.where(self.terminal[state], 0, chances)
-
-    def entries(self) -> Entries | None:
-        entries = capabilities.entries(self.mdp)
-        return entries and entries.scaled((~self.terminal).astype(self.dtype))
 
     def q(self, value: Array, gamma: Array) -> Array:
         return _bar(self.mdp.q(value, gamma), self.is_barred, self.terminal)
