@@ -104,18 +104,14 @@ def evaluate(mdp: MDP, policy: np.ndarray, gamma: float, guess: np.ndarray) -> A
     If `(I - gamma P) t >= 1` for some `t >= 0`, no value is further off than `max(t)` times the
     residual. Below gamma 1, `t = 1 / (1 - gamma)` will do.
     """
-    count = mdp.num_states
-    state, _, next_state, chance, reward, done = _transitions_taken(mdp, policy)
-    chance = chance / np.bincount(state, chance, count)[state]
-    paid, size = (np.bincount(state, chance * x, count) for x in (reward, abs(reward)))
-    moves = sparse.csr_array((chance[~done], (state[~done], next_state[~done])), (count, count))
-    terms = np.bincount(state).max(initial=0) + 4
+    count, entries = mdp.num_states, _transitions_taken(mdp, policy)
+    moves, paid, size, terms = _sum_rows(entries, entries.state, (count, count))
     # As in the model, gains and losses that cancel to within their rounding are exactly 0.
     is_free = abs(paid) <= 2 * terms * np.finfo(mdp.dtype).eps * size
     value, unknown = np.zeros(count), np.ones(count, bool)
     if gamma == 1:
         unknown = _may_reach(moves, ~is_free)
-        may_end = ~unknown | (np.bincount(state[done], minlength=count) > 0)
+        may_end = ~unknown | (np.bincount(entries.state[entries.done], minlength=count) > 0)
         endless = _may_reach(moves, ~_may_reach(moves, may_end))
         value[endless], unknown = np.nan, unknown & ~endless
         moves = moves[unknown][:, unknown]
@@ -133,22 +129,29 @@ def evaluate(mdp: MDP, policy: np.ndarray, gamma: float, guess: np.ndarray) -> A
 
 def evaluate_plan(mdp: MDP, plan: np.ndarray, gamma: float, final: np.ndarray) -> Answer:
     """What actions `[H, S]` earn from the first decision on, given the value after the last."""
-    state, action, next_state, chance, reward, done = transitions_of(mdp)
-    count, rows = mdp.num_states, state.astype(np.int64) * mdp.num_actions + action
-    shape, can_happen = (count * mdp.num_actions, count), (chance > 0) & ~done & (gamma > 0)
-    chance = chance / np.bincount(rows, chance, shape[0])[rows]
-    paid = np.bincount(rows, chance * reward, shape[0])
-    moves = sparse.csr_array(
-        (chance[can_happen], (rows[can_happen], next_state[can_happen])), shape
-    )
+    count, entries = mdp.num_states, transitions_of(mdp)
+    rows = entries.state.astype(np.int64) * mdp.num_actions + entries.action
+    moves, paid, sizes, terms = _sum_rows(entries, rows, (count * mdp.num_actions, count))
     value, size = final.astype(float), 0.0
     for actions in plan[::-1]:
         taken = np.arange(count) * mdp.num_actions + actions
         size = max(size, np.abs(value[np.isfinite(value)]).max(initial=0))
-        value = paid[taken] + gamma * (moves[taken] @ value)
-    terms = np.bincount(rows).max(initial=0) + 4
-    rounding = terms * np.finfo(float).eps * (size + np.abs(reward).max(initial=0))
+        value = paid[taken] + (gamma * (moves[taken] @ value) if gamma else 0)  # It may hold -inf.
+    rounding = terms * np.finfo(float).eps * (size + sizes.max())
     return Answer(value, plan, float(len(plan) * rounding), "sparse products")
+
+
+def _sum_rows(entries: Transitions, rows: np.ndarray, shape: tuple[int, int]) -> tuple[Any, ...]:
+    """The matrix in which each transition lies in the given row, in float64.
+
+    With it come each row's mean reward, its mean |reward|, and the most roundings in one mean.
+    """
+    _, _, next_state, chance, reward, done = entries
+    chance = chance / np.bincount(rows, chance, shape[0])[rows]
+    paid, size = (np.bincount(rows, chance * x, shape[0]) for x in (reward, abs(reward)))
+    goes_on = (chance > 0) & ~done
+    moves = sparse.csr_array((chance[goes_on], (rows[goes_on], next_state[goes_on])), shape)
+    return moves, paid, size, np.bincount(rows).max(initial=0) + 4
 
 
 def _transitions_taken(mdp: MDP, policy: np.ndarray) -> Transitions:
@@ -158,21 +161,15 @@ def _transitions_taken(mdp: MDP, policy: np.ndarray) -> Transitions:
 
     count = mdp.num_states * mdp.num_actions * mdp.row_length
     if count <= _BLOCK_ENTRIES or not kind_of(type(mdp)) or hasattr(mdp, "listed"):
-        entries = taken(transitions_of(mdp))
-    else:  # The list for all actions may not fit in memory.
-        parts = []
-        every = np.arange(mdp.num_states, dtype=np.int32)
-        for states in np.array_split(every, min(len(every), count // _BLOCK_ENTRIES)):
-            rows = [
-                np.asarray(x)[np.arange(len(states)), policy[states]]
-                for x in capabilities.outcomes_of_states(mdp, states)
-            ]
-            state = np.repeat(states, rows[0].shape[1])
-            parts.append(taken(Transitions(state, policy[state], *(x.ravel() for x in rows))))
-        entries = joined(*parts)
-    return entries._replace(
-        probability=entries.probability.astype(float), reward=entries.reward.astype(float)
-    )
+        return taken(transitions_of(mdp))
+    # The list for all actions may not fit in memory, so the states are taken a block at a time.
+    parts, every = [], np.arange(mdp.num_states, dtype=np.int32)
+    for states in np.array_split(every, min(len(every), count // _BLOCK_ENTRIES)):
+        outcomes = capabilities.outcomes_of_states(mdp, states)
+        rows = [np.asarray(x)[np.arange(len(states)), policy[states]] for x in outcomes]
+        state = np.repeat(states, rows[0].shape[1])
+        parts.append(taken(Transitions(state, policy[state], *(x.ravel() for x in rows))))
+    return joined(*parts)
 
 
 def _may_reach(moves: Any, targets: np.ndarray) -> np.ndarray:
@@ -184,7 +181,11 @@ def _may_reach(moves: Any, targets: np.ndarray) -> np.ndarray:
 
 
 class _System:
-    """`I - gamma P`: factored if the factors are sure to be small, and else solved iteratively."""
+    """`I - gamma P`: factored if the factors are sure to be small, and else solved iteratively.
+
+    Neither way is enough alone. Iterating stalls on a long chain, and a random graph fills its
+    factors in.
+    """
 
     def __init__(self, matrix: Any, terms: int) -> None:
         self.matrix, self.terms = matrix, terms

@@ -230,25 +230,27 @@ class _Run:
             answer,
             f"One more backup changes V by at most {change:.3g}.",
             f"The greedy policy: {self._list_actions(policy)}.",
-            self._describe_evaluation(policy),
+            self._describe_evaluation(policy, self.value),
         ]
 
-    def _describe_evaluation(self, policy: np.ndarray) -> str:
+    def _describe_evaluation(self, policy: np.ndarray, value: np.ndarray) -> str:
+        """What a policy or a plan earns, found without the solvers, beside its claimed value."""
         from jaxdp import independent  # noqa: PLC0415, importing jaxdp does not load SciPy
 
+        what = "policy" if policy.ndim == 1 else "plan"
         try:
-            own = independent.evaluate(self.mdp, policy, self.gamma, self.value)
+            if what == "policy":
+                own = independent.evaluate(self.mdp, policy, self.gamma, guess=value)
+            else:
+                own = independent.evaluate_plan(self.mdp, policy, self.gamma, final=self.value[-1])
         except (ValueError, NotImplementedError) as error:
-            return f"That policy could not be evaluated independently of the solvers: {error}."
-        worth = np.where(np.isnan(own.value) & ~self.finite, self.value, own.value)
+            return f"That {what} could not be evaluated independently of the solvers: {error}."
+        worth = np.where(np.isnan(own.value) & ~np.isfinite(value), value, own.value)
         if endless := int(np.isnan(worth).sum()):
             return (
-                f"Evaluated independently, that policy may be paid forever from {endless:,} states "
+                f"Evaluated independently, that {what} may be paid forever from {endless:,} states "
                 "in which V is finite, so it does NOT confirm V."
             )
-        return self._compare(own, worth, self.value, "policy")
-
-    def _compare(self, own: Any, worth: np.ndarray, value: np.ndarray, what: str) -> str:
         gap = _largest(worth[np.isfinite(value)] - value[np.isfinite(value)])
         agrees = gap <= 6 * self.bound + own.error_bound < math.inf
         method = own.method + " started from V" * (own.method == "BiCGSTAB")
@@ -321,21 +323,12 @@ class _Plan(_Run):
         return ["It stops at the first decision, so the only error is rounding.", self._outcome()]
 
     def verification(self) -> list[str]:
-        from jaxdp import independent  # noqa: PLC0415, importing jaxdp does not load SciPy
-
         policy = np.asarray(self.solution.policy)
         if not self.has_numbers or not len(policy):
             return ["There is no decision to verify."]
-        lines = [
+        return [
             f"V* at the start is {start_value(self.mdp, self.value[0]):.10g}, with error bound "
             f"{self.bound:.3g}.",
             f"The first decision: {self._list_actions(policy[0])}.",
+            self._describe_evaluation(policy, self.value[0]),
         ]
-        try:
-            own = independent.evaluate_plan(self.mdp, policy, self.gamma, self.value[-1])
-        except (ValueError, NotImplementedError) as error:
-            return [
-                *lines,
-                f"That plan could not be evaluated independently of the solvers: {error}.",
-            ]
-        return [*lines, self._compare(own, own.value, self.value[0], "plan")]
