@@ -36,15 +36,13 @@ def q_values(mdp: Models, value: Input, gamma: Input) -> Array:
     (3, 16, 4)
     """
     checks = Checks()
-    models, value = check_models(checks, mdp, "value", value)
+    models, value = check_models(mdp, "value", value)
     check_values(checks, "value", value, models, may_be_plan=True)
     gamma = checks.fraction("gamma", gamma, models.dtype)
     return _read(_q_values, mdp, models, value, gamma, checks.valid)
 
 
-def check_models(
-    checks: Checks, mdp: Models, name: str, value: Input
-) -> tuple[MDP | Periods, Input]:
+def check_models(mdp: Models, name: str, value: Input) -> tuple[MDP | Periods, Input]:
     """The model that a value `[S]` belongs to, or the periods of a plan's value `[H + 1, S]`."""
     value = as_array(name, value)
     if value.ndim == 2 and len(value):
@@ -109,11 +107,8 @@ def worst_case(mdp: MDP, value: Input, gamma: Input) -> MDP:
     checks = check_model(mdp)
     value = check_values(checks, "value", value, mdp)
     gamma = checks.fraction("gamma", gamma, mdp.dtype)
-    return (
-        mdp
-        if isinstance(mdp.next_state_rule, Mean)
-        else _worst_case(mdp, value, gamma, checks.valid)
-    )
+    is_ordinary = isinstance(mdp.next_state_rule, Mean)
+    return mdp if is_ordinary else _worst_case(mdp, value, gamma, checks.valid)
 
 
 @compiled
@@ -158,7 +153,7 @@ def optimal_actions(mdp: Models, solution: Solution, gamma: Input) -> Array:
     if not isinstance(solution, Solution):
         raise ValueError(f"solution must be a solver's Solution, found {type(solution).__name__}")
     checks = Checks()
-    models, value = check_models(checks, mdp, "solution.value", solution.value)
+    models, value = check_models(mdp, "solution.value", solution.value)
     discount = Discount.of(checks, gamma, models.dtype)
     return _read(_optimal_actions, mdp, models, value, discount, solution.error_bound, checks.valid)
 

@@ -96,7 +96,7 @@ def compare(
     if value is None and q is None and policy is None:
         raise ValueError("pass the learner's value, q or policy")
     checks, is_optimal = Checks(), optimal_actions(mdp, solution, gamma)
-    models, exact = check_models(checks, mdp, "solution.value", solution.value)
+    models, exact = check_models(mdp, "solution.value", solution.value)
     is_plan, (terminal, available) = isinstance(models, Periods), _choices(models)
     decided = slice(-1 if is_plan else None)  # A plan's last value follows no decision.
     value_error = q_error = None

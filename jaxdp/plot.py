@@ -126,11 +126,8 @@ def convergence(
             curve = np.abs(errors).max(1)
         iterations = np.arange(1, len(curve) + 1)
         lines += ax.plot(iterations, np.where(curve > 0, curve, np.nan), marker=".")
-    ax.set(
-        xlabel="iteration",
-        ylabel="sup-norm change" if exact is None else "sup-norm error",
-        yscale="log",
-    )
+    label = "sup-norm change" if exact is None else "sup-norm error"
+    ax.set(xlabel="iteration", ylabel=label, yscale="log")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.grid(alpha=0.3)
     if any(named):
@@ -275,13 +272,7 @@ def policy_changes(
     array, drawn = _slice(optimal, axes, at, product, 2)
     regions = policy_regions(array) + 1
     count = int(regions.max())
-    colours = (
-        matplotlib.colormaps["tab10"]
-        if count <= 10
-        else matplotlib.colormaps["turbo"].resampled(count)
-    )
-    style: dict[str, Any] = {
-        "cmap": colours,
-        "norm": BoundaryNorm(np.arange(count + 1) + 0.5, count),
-    }
+    maps = matplotlib.colormaps
+    colours = maps["tab10"] if count <= 10 else maps["turbo"].resampled(count)
+    style: Any = {"cmap": colours, "norm": BoundaryNorm(np.arange(count + 1) + 0.5, count)}
     return heatmap(regions, drawn, product=product, label="optimal policy number", ax=ax, **style)

@@ -3,22 +3,15 @@
 import functools
 import json
 import math
-from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxdp import Solution, Status, choose_method
 from jaxdp.cli import runtime
 from jaxdp.cli.criterion import Criterion, Request
-from jaxdp.cli.display import (
-    describe,
-    ends_of,
-    model_facts,
-    say,
-    show_facts,
-    show_solution,
-)
+from jaxdp.cli.display import describe, ends_of, model_facts, say, show_facts, show_solution
 from jaxdp.cli.folder import Folder
 from jaxdp.cli.sources import Source
 from jaxdp.files.labelled import Labelled
@@ -72,9 +65,6 @@ def print_json(
 ) -> None:
     """Print one object of strict JSON, in which a number that is not finite is a string."""
 
-    def map_nested(function: Callable[[Any], Any], x: Any) -> Any:
-        return [map_nested(function, y) for y in x] if isinstance(x, list) else function(x)
-
     def number(x: float) -> float | str:
         return x if math.isfinite(x) else json.dumps(x)
 
@@ -82,8 +72,8 @@ def print_json(
         "states": list(model.states),
         "actions": list(model.actions),
         "terminal": ends_of(model),
-        "value": map_nested(number, solution.value.tolist()),
-        "policy": map_nested(model.actions.__getitem__, solution.policy.tolist()),
+        "value": jax.tree.map(number, solution.value.tolist()),
+        "policy": jax.tree.map(model.actions.__getitem__, solution.policy.tolist()),
         "start_value": number(start_value(model.mdp, criterion.first(solution).value)),
         "gamma": criterion.gamma,
         "status": Status(int(solution.status)).name,
@@ -93,10 +83,8 @@ def print_json(
         "sweeps": int(solution.sweeps),
     }
     if solution.gains is not None:
-        result |= {
-            "gain": result["start_value"],
-            "gains": map_nested(number, solution.gains.tolist()),
-        }
+        gains = jax.tree.map(number, solution.gains.tolist())
+        result |= {"gain": result["start_value"], "gains": gains}
     result |= {} if criterion.horizon is None else {"horizon": criterion.horizon}
     result |= {"guarantee": AT_GAMMA_ONE} if criterion == Criterion(1) else {}
     print(json.dumps(result | ({} if report is None else {"report": report.markdown()})))

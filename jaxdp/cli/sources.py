@@ -106,13 +106,18 @@ def _imported(module: str, function: str, folder: Path) -> Callable[..., Any]:
     return found
 
 
-def _gymnasium(identifier: str, options: dict[str, Any]) -> jaxdp.MDP:
-    try:
-        import gymnasium  # noqa: PLC0415, it is an optional dependency
-    except ImportError:
-        raise ValueError("gym: models need Gymnasium: pip install gymnasium") from None
+def _import_library(library: str, model: str, options: dict[str, Any]) -> Any:
+    """The optional library that makes this model. None of them takes traced options."""
     if is_traced(options):
-        raise ValueError(f"the options of gym:{identifier} cannot be traced")
+        raise ValueError(f"the options of {model} cannot be traced")
+    try:
+        return importlib.import_module(library)
+    except ImportError:
+        raise ValueError(f"{model} needs {library}: pip install {library}") from None
+
+
+def _gymnasium(identifier: str, options: dict[str, Any]) -> jaxdp.MDP:
+    gymnasium = _import_library("gymnasium", f"gym:{identifier}", options)
     try:
         env = gymnasium.make(identifier, **options)
     except (gymnasium.error.Error, TypeError, KeyError) as error:
@@ -122,16 +127,9 @@ def _gymnasium(identifier: str, options: dict[str, Any]) -> jaxdp.MDP:
 
 def _gymnax(identifier: str, options: dict[str, Any]) -> jaxdp.MDP:
     """Options go to the search, to the environment's parameters, or else to `gymnax.make`."""
-    if is_traced(options):
-        raise ValueError(f"the options of gymnax:{identifier} cannot be traced")
-    search = {
-        name: options.pop(name) for name in ("samples", "seed", "max_states") if name in options
-    }
     with jax.enable_x64(False):  # Some environments run only so.
-        try:
-            import gymnax  # noqa: PLC0415, it is an optional dependency
-        except ImportError:
-            raise ValueError("gymnax: models need gymnax: pip install gymnax") from None
+        gymnax = _import_library("gymnax", f"gymnax:{identifier}", options)
+        search = {x: options.pop(x) for x in ("samples", "seed", "max_states") if x in options}
         try:
             known = [field.name for field in dataclasses.fields(gymnax.make(identifier)[1])]
             changes = {name: options.pop(name) for name in known if name in options}

@@ -35,10 +35,8 @@ def write(plan: Plan, folder: Folder, results: Results) -> None:
     arrays: dict[str, Any] = {"axes": list(config.axes), **results}
     arrays |= {f"axis/{name}": axis for name, axis in plan.settings.labels.items()}
     if config.keep_values or "optimal" in results:
-        outlines = {f"/{i}": outline for i, outline in enumerate(plan.outlines)}
-        for suffix, outline in (
-            {"": plan.outlines[0]} if plan.has_one_labelling else outlines
-        ).items():
+        for i, outline in enumerate(plan.outlines[: 1 if plan.has_one_labelling else None]):
+            suffix = "" if plan.has_one_labelling else f"/{i}"
             arrays |= {f"states{suffix}": outline.states, f"actions{suffix}": outline.actions}
     folder.finish(config.model_dump(mode="json"), arrays, folder.companions)
 
@@ -185,10 +183,8 @@ def _check(plan: Plan, results: Results) -> tuple[bool, str]:
                     "to solve again."
                 )
             worst = max(worst, difference)
-    return (
-        True,
-        f"Largest difference from the NumPy reference on {len(sample)} settings: {worst:.1e}",
-    )
+    verdict = f"Largest difference from the NumPy reference on {len(sample)} settings: {worst:.1e}"
+    return True, verdict
 
 
 def _differences(plan: Plan, results: Results, number: int) -> dict[str, tuple[float, float]]:

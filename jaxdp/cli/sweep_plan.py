@@ -189,15 +189,13 @@ class Plan:
         return Outline(model.states, model.actions, identity or self._identity(setting, traced))
 
     def _check_ends(self) -> None:
-        origin = self.settings[0]
-        for name in self.model_axes:
-            if name not in self.static_axes:
-                axis = self.settings.axes[name]
+        """Build the model at both ends of each traced axis, where a bad value can be named."""
+        settings = self.settings
+        for name, axis in settings.axes.items():
+            if name in self.model_axes and name not in self.static_axes:
                 for end in {int(axis.argmin()), int(axis.argmax())} - {0}:
-                    is_product = self.settings.product
-                    self.model(
-                        origin | {name: axis[end].item()} if is_product else self.settings[end]
-                    )
+                    moved = settings[0] | {name: axis[end].item()}
+                    self.model(moved if settings.product else settings[end])
 
     def _groups(self) -> Iterator[Group]:
         settings, static = self.settings, self.static_axes

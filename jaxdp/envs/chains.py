@@ -80,29 +80,18 @@ def forest(
     ages = check_count("ages", ages, least=2)
     check_fractions(fire=fire)
     check_finite(wait_reward=wait_reward, cut_reward=cut_reward)
-    return function_mdp(
-        _forest_step,
-        (ages - 1, fire, wait_reward, cut_reward),
-        states=ages,
-        num_actions=2,
-        num_events=2,
-    )
+    params = ages - 1, fire, wait_reward, cut_reward
+    return function_mdp(_forest_step, params, states=ages, num_actions=2, num_events=2)
 
 
 def _forest_step(
     params: Input, age: Array, cuts: Array, burns: Array
 ) -> tuple[Array, Array, Array]:
     oldest, fire, wait_reward, cut_reward = params
-    reward = jnp.where(
-        age == oldest,
-        jnp.where(cuts, cut_reward, wait_reward),
-        jnp.where((cuts == 1) & (age > 0), 1.0, 0.0),
-    )
-    return (
-        jnp.where(burns, fire, 1 - fire),
-        jnp.where(cuts | burns, 0, jnp.minimum(age + 1, oldest)),
-        reward,
-    )
+    when_oldest = jnp.where(cuts, cut_reward, wait_reward)
+    reward = jnp.where(age == oldest, when_oldest, jnp.where((cuts == 1) & (age > 0), 1.0, 0.0))
+    next_age = jnp.where(cuts | burns, 0, jnp.minimum(age + 1, oldest))
+    return jnp.where(burns, fire, 1 - fire), next_age, reward
 
 
 def gambler(goal: int = 100, *, heads: Input = 0.4) -> MDP:

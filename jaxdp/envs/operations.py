@@ -46,14 +46,9 @@ def inventory(
     check_shape("demand", as_array("demand", demand), {"[n]": (None,)})
     check_finite(price=price, fixed_cost=fixed_cost, unit_cost=unit_cost, holding_cost=holding_cost)
     params = capacity, demand, price, fixed_cost, unit_cost, holding_cost
-    size = capacity + 1
-    shared: Any = {
-        "states": size,
-        "num_actions": size,
-        "num_events": len(demand),
-        "feasible": _fits,
-    }
-    if size**2 * len(demand) <= SMALL_ENTRIES:  # Its table is then quicker to compile.
+    size, events = capacity + 1, len(demand)
+    shared: Any = {"states": size, "num_actions": size, "num_events": events, "feasible": _fits}
+    if size**2 * events <= SMALL_ENTRIES:  # Its table is then quicker to compile.
         return function_mdp(_inventory_step, params, **shared)
     return staged_mdp(_order, params, chance=_sell, **shared)
 

@@ -95,10 +95,10 @@ class RiskSensitiveMDP(RobustMDP):
         chances = self.lowest(self._worth(steps, gamma))
         rewards = self._q(steps, gamma) - gamma * total(chances * steps)
         errors = None
-        if self.payoffs is not None:  # They tell the stop how large a bet with a mean of 0 is.
+        if self.payoffs is not None:  # Gains and losses may cancel, and leave their rounding.
             errors = mean_reward(rewards, total(chances * abs(self.payoffs)))[1]
         return dataclasses.replace(self, payoffs=None).fixed(successors, chances, rewards, errors)
 
     def reward_bounds(self) -> tuple[Array, Array]:
-        # What nature pays may outweigh any cost, so a step is never known to have one.
+        # The price of the tilt may outweigh any cost, so the upper bound is never below 0.
         return self.rewards, jnp.where(self.available, jnp.maximum(self.rewards, 0), -jnp.inf)

@@ -180,14 +180,18 @@ def _is_lowest(keys: Array, among: Array) -> Array:
 
 @model
 class RobustMDP(Table):
-    """Lists of K outcomes. `rewards` are those at a value of 0. `done` is 1 if a row may end."""
+    """A model whose rows list K outcomes each, for nature to weigh.
+
+    `rewards` holds the expected rewards under nature's choice at a value of 0. `done` is 1 for a
+    row that may end the episode.
+    """
 
     successors: Array
     """`[K, A, S]`, or `[K, 1, 1]` if all rows have the same. The end of an episode is state S."""
     payoffs: Array | None
     """`[K, A, S]`, if rewards may differ within a row."""
     other_rewards: Array
-    """The expected rewards if nature took the other side."""
+    """The expected rewards under the opposite choice: the best, if the model takes the worst."""
     most_possible: Array
     """The most outcomes that can happen in one row."""
     optimistic: bool = dataclasses.field(metadata=STATIC)
@@ -208,7 +212,7 @@ class RobustMDP(Table):
         return total(self.lowest(keys) * keys)
 
     def targets(self, keys: Array) -> Array:
-        """The successors, if nature seeks the state with the lowest of these keys `[S]`."""
+        """The successors. A spare outcome leads to the state with the lowest of the keys `[S]`."""
         return self.successors
 
     @property
@@ -315,9 +319,8 @@ class RobustMDP(Table):
         def taken(table: Any) -> Any:
             if table is None or jnp.ndim(table) < 2 or table.shape[-2] == 1:
                 return table
-            return pick(jnp.moveaxis(table, -2, 0), action[(None,) * (table.ndim - 2)])[
-                ..., None, :
-            ]
+            picked = pick(jnp.moveaxis(table, -2, 0), action[(None,) * (table.ndim - 2)])
+            return picked[..., None, :]
 
         return jax.tree.map(taken, self)
 
@@ -342,7 +345,7 @@ class BallMDP(RobustMDP):
 
     probabilities: Array
     movable: Array
-    """`[A, S]`, half the radius: moving mass changes two entries."""
+    """`[A, S]`, the mass that may move. It is half the radius, since a move changes two entries."""
     opens: bool = dataclasses.field(metadata=STATIC)
     """Whether the last outcome is a spare one, which leads to any state that nature likes."""
 
@@ -368,9 +371,8 @@ class BallMDP(RobustMDP):
 
     def lowest_mean(self, keys: Array) -> Array:
         least = -top(jnp.where(self.possible, -keys, -jnp.inf))
-        return total(self._take_from_best(keys) * keys) + self.movable * jnp.where(
-            least < jnp.inf, least, 0
-        )
+        least = jnp.where(least < jnp.inf, least, 0)  # A row that is not used has no outcome.
+        return total(self._take_from_best(keys) * keys) + self.movable * least
 
 
 @model
