@@ -11,7 +11,6 @@ from jax import Array
 
 from jaxdp.core.checks import is_traced
 from jaxdp.core.control import select
-from jaxdp.core.device import is_cpu
 
 
 class Status(enum.IntEnum):
@@ -35,17 +34,13 @@ class Status(enum.IntEnum):
         """The message, with only the remedies that could help in this precision and this call."""
         text = self.message
         if self is Status.PRECISION_LIMIT and dtype == np.float64:
-            text = _BEYOND_FLOAT64 + _WITHOUT_HOST * (not is_cpu())
+            text = _BEYOND_FLOAT64
         return text if takes_tol else text.replace("a larger tol", "shorter episodes")
 
 
 _BEYOND_FLOAT64 = (
     "Rounding in float64 keeps the bound above the tolerance: the values are too large, or the "
     "episodes too long. Use a larger tol, a smaller gamma or smaller rewards."
-)
-_WITHOUT_HOST = (
-    " A large chain that mixes slowly needs a CPU: build and solve it under "
-    'jax.default_device(jax.devices("cpu")[0]).'
 )
 _MESSAGES = {
     Status.CONVERGED: "The value is within error_bound of the exact answer.",

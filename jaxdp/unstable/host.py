@@ -1,7 +1,8 @@
-"""Calling NumPy code from a compiled program, where that is cheap and allowed.
+"""Calling NumPy code from a compiled program, where that is allowed.
 
-That is on a CPU, in a program that is neither exported nor split over devices by XLA. Only the
-lowering knows these things, so the choice is made there, and XLA drops the branch not taken.
+That is on a CPU or a GPU, in a program that is neither exported nor split over devices by XLA. Only
+the lowering knows these things, so the choice is made there, and XLA drops the branch not taken.
+A GPU copies the arguments to the host and back, but only when it reaches the call.
 """
 
 import pkgutil
@@ -68,8 +69,13 @@ def _as_sent(like: Any) -> Any:
 
 def _can_call(context: Any) -> bool:
     module = context.module_context
-    is_exported = module.lowering_parameters.for_export
-    return tuple(module.platforms) == ("cpu",) and not (is_partitioned(context) or is_exported)
+    if is_partitioned(context) or module.lowering_parameters.for_export:
+        return False
+    try:
+        has_backend = module.get_backend(optional=True) is not None
+    except RuntimeError:  # The program is for a kind of device that this machine does not have.
+        has_backend = False
+    return has_backend and module.platforms[0] in ("cpu", "cuda", "rocm")
 
 
 def _lower_call(context: Any, *operands: Any, function: Any, inputs: Any, shapes: Any) -> Any:
