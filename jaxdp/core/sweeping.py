@@ -12,10 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdp.core.control import select
 from jaxdp.core.device import is_cpu
 
 Kernel = Callable[[Any, Any], Any]
 """One sweep: `kernel(tables, value)`. The value is a vector, or a tuple of them."""
+_ROUND = 8
+"""The sweeps that an accelerator makes at a time, when their number is not known in advance."""
 
 
 def sweeps(
@@ -36,6 +39,16 @@ def sweeps(
 
         return lax.fori_loop(0, count, sweep, value, unroll=True)
 
+    def in_a_round(number: Array, value: Any) -> Any:
+        def sweep(n: Array, v: Any) -> Any:
+            return select(jnp.int32(n) < count - number * _ROUND, kernel(tables, v), v)
+
+        return lax.fori_loop(0, _ROUND, sweep, value)
+
+    # An accelerator waits for the host on each trip of a loop whose length is traced. So there each
+    # trip is a round of sweeps, and those beyond the count are thrown away.
+    if not (is_cpu() or isinstance(count, int)):
+        return lax.fori_loop(0, -(-count // _ROUND), in_a_round, value)
     if is_cpu() or not unroll:
         return looped(value)
     # The arrays may lie on a CPU all the same. There JAX 0.10 ignores the barrier, and compiling
@@ -83,6 +96,8 @@ def _with_lanes_last(kernel: Kernel, fixed: int | None) -> Callable[..., Array]:
 
         wide = jax.tree.map(widen, tables, varies[0]), jax.tree.map(spread, value, varies[1])
         end = plainly(*wide, count)
+        if not is_cpu():  # Or XLA may lay every sweep out as the result, with the lanes first.
+            end = jax.tree.map(lambda x: lax.optimization_barrier(x.ravel()).reshape(x.shape), end)
         return jax.tree.map(jnp.transpose, end), jax.tree.map(lambda _: True, end)
 
     return run

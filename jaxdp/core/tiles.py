@@ -54,19 +54,24 @@ class Batch(NamedTuple):
         for x, axes in zip(arguments, self.varies, strict=True):
             size = math.prod(x.shape[sum(axes) :]) * x.dtype.itemsize
             own, shared = (own + size, shared) if any(axes) else (own, max(shared, size))
-        # Large lanes that share no table gain nothing from company. Alone, each stops when it can.
-        if is_cpu() and own >= CPU_ALONE_BYTES and shared <= vector_bytes:
-            return 1
-        return lanes_in_a_tile(vector_bytes, own)
+        return lanes_in_a_tile(vector_bytes, own, shared)
+
+    def shares_tables_in_groups(self, arguments: Sequence[Any]) -> bool:
+        """Whether a table varies along only some axes, as a model does not along one of gammas."""
+        pairs = zip(arguments, self.varies, strict=True)
+        return any(0 < sum(axes) < len(axes) and x.ndim > sum(axes) + 1 for x, axes in pairs)
 
 
-def lanes_in_a_tile(vector_bytes: int, model_bytes: int) -> int:
-    """A power of two, given the bytes of one lane's value vector and of its own other arrays."""
+def lanes_in_a_tile(vector_bytes: int, model_bytes: int, shared_bytes: float = math.inf) -> int:
+    """A power of two, given a lane's value vector, its own other arrays and the largest shared."""
     own = max(model_bytes, 1)
-    if is_cpu():
-        lanes = min(MOST_CPU_LANES, CPU_VECTOR_BYTES // vector_bytes, CPU_MODEL_BYTES // own)
-    else:
+    if not is_cpu():
         lanes = min(ACCELERATOR_VECTOR_BYTES // vector_bytes, ACCELERATOR_MODEL_BYTES // own)
+    elif own >= CPU_ALONE_BYTES and shared_bytes <= vector_bytes:
+        # Large lanes that share no table gain nothing from company. Alone, each stops when it can.
+        lanes = 1
+    else:
+        lanes = min(MOST_CPU_LANES, CPU_VECTOR_BYTES // vector_bytes, CPU_MODEL_BYTES // own)
     return 1 << max(lanes, 1).bit_length() - 1
 
 
@@ -101,15 +106,23 @@ def map_tiles(
     """The results `[tiles, lanes, ...]` of the lanes with the numbers `[tiles, lanes]`.
 
     If some leading axes are fixed throughout each tile, what depends on those alone is computed
-    once for the tile.
+    once for the tile. A tile may also hold several whole groups, in each of which they are fixed.
     """
     side_by_side = jax.vmap(one_lane, [0 if any(v[fixed_axes:]) else None for v in batch.varies])
+    group = math.prod(batch.sizes[fixed_axes:])
 
     def take(places: Sequence[Array]) -> list[Any]:
         chosen = (tuple(itertools.compress(places, varies)) for varies in batch.varies)
         return [x[at] if at else x for x, at in zip(arguments, chosen, strict=True)]
 
+    def run_group(first: Array) -> list[Any]:
+        fixed = jnp.unravel_index(jnp.minimum(first, batch.total - 1), batch.sizes)[:fixed_axes]
+        others = jnp.unravel_index(np.arange(group, dtype=np.int32), batch.sizes[fixed_axes:])
+        return side_by_side(*take((*fixed, *others)))
+
     def run_tile(numbers: Array) -> list[Any]:
+        if fixed_axes and len(numbers) > group:
+            return [lax.collapse(x, 0, 2) for x in jax.vmap(run_group)(numbers[::group])]
         if len(numbers) == 1:  # A lane that is alone needs no `vmap`, and runs faster without.
             places = jnp.unravel_index(jnp.minimum(numbers[0], batch.total - 1), batch.sizes)
             return [jnp.asarray(x)[None] for x in one_lane(*take(places))]
@@ -126,13 +139,10 @@ def map_lanes(
 ) -> list[Any]:
     """`one_lane(*arguments)` in every lane of the batch, at `most` so many at a time."""
     sizes, total = batch.sizes, batch.total
+    # A tile copies such a table for each lane. On an accelerator nested `vmap`s are better.
+    keeps_axes = len(sizes) <= 1 or (not is_cpu() and batch.shares_tables_in_groups(arguments))
     # A batch whose size is unknown, as in an exported program, cannot be cut into tiles.
-    if (
-        most is None
-        or jax.export.is_symbolic_dim(total)
-        or total == 0
-        or (len(sizes) <= 1 and total <= most)
-    ):
+    if most is None or jax.export.is_symbolic_dim(total) or total <= (most if keeps_axes else 0):
         for axis in reversed(range(len(sizes))):
             one_lane = jax.vmap(one_lane, [0 if v[axis] else None for v in batch.varies])
         return one_lane(*arguments)

@@ -195,7 +195,10 @@ def study(mdp: MDP, discount: Discount, rule: ActionRule) -> tuple[MDP, float | 
     states, is_known, most_steps = mdp.num_states, not is_traced(discount), None
     is_long = is_known and discount.complement * SHORT_HORIZON < 1
     is_cheap = states >= LARGE_STATES and capabilities.work(mdp) <= _MOST_ORDERED_WORK
-    ordered = with_order(mdp) if is_cheap or (is_long and states >= LARGE_STATES // 4) else None
+    # An accelerator would wait for the host after each block of the order, for as long as it takes
+    # to sweep the whole model several times.
+    orders = is_cpu() and (is_cheap or (is_long and states >= LARGE_STATES // 4))
+    ordered = with_order(mdp) if orders else None
     # A smaller model has its episodes analysed anyway, to choose the quickest of its tied policies.
     if states > LARGE_STATES and is_known and discount.is_near_one and isinstance(rule, Maximum):
         finite = as_finite(mdp)
