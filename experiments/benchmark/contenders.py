@@ -29,6 +29,8 @@ from experiments.benchmark.workloads import (
 )
 
 Solve = Callable[[], tuple[float, np.ndarray]]
+Sweep = tuple[Callable[..., Any], dict[str, np.ndarray]]
+"""A function of one setting, and its axes."""
 Listed = GridSweep | ModelSweep | Grid | Stored
 """The workloads that a peer is given as arrays."""
 
@@ -66,8 +68,7 @@ def build_model(workload: Grid | Stored | Inventory, **options: Any) -> Any:
     return jaxdp.sparse_mdp(next_states, probabilities, rewards, **options)
 
 
-def _grid_sweep(method: str, workload: GridSweep) -> Callable[[], Any]:
-    import jax
+def _grid_sweep(method: str, workload: GridSweep) -> Sweep:
     import jax.numpy as jnp
 
     import jaxdp
@@ -83,13 +84,10 @@ def _grid_sweep(method: str, workload: GridSweep) -> Callable[[], Any]:
             return solver(jaxdp.sparse_mdp(next_states, chances, rewards), gamma, tol=TOL).value
         return solver(jaxdp.envs.gridworld(side, side, slip=slip), gamma, tol=TOL).value
 
-    if method == "plain vmap":
-        plain = jax.jit(jax.vmap(jax.vmap(values, (None, 0)), (0, None)))
-        return functools.partial(plain, *axes.values())
-    return functools.partial(jaxdp.sweep, jax.jit(values), axes)
+    return values, axes
 
 
-def _model_sweep(workload: ModelSweep) -> Callable[[], Any]:
+def _model_sweep(workload: ModelSweep) -> Sweep:
     import jax
 
     import jaxdp
@@ -101,8 +99,21 @@ def _model_sweep(workload: ModelSweep) -> Callable[[], Any]:
         mdp = models[0] if len(models) == 1 else jax.tree.map(lambda x: x[number], stack)
         return jaxdp.solve(mdp, gamma, tol=TOL).value
 
-    axes = {"number": np.arange(len(models)), "gamma": workload.gammas}
-    return functools.partial(jaxdp.sweep, jax.jit(values), axes)
+    return values, {"number": np.arange(len(models)), "gamma": workload.gammas}
+
+
+def as_sweep(method: str, workload: Workload) -> Sweep | None:
+    """What `jaxdp.sweep` is given for this workload, or None if it is a single model."""
+    if isinstance(workload, GridSweep):
+        return _grid_sweep(method, workload)
+    return _model_sweep(workload) if isinstance(workload, ModelSweep) else None
+
+
+def over_axes(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Plain `vmap` over every pair of entries of two axes."""
+    import jax
+
+    return jax.vmap(jax.vmap(function, (None, 0)), (0, None))
 
 
 def _jaxdp(method: str, workload: Workload) -> Solve:
@@ -112,11 +123,13 @@ def _jaxdp(method: str, workload: Workload) -> Solve:
 
     jax.config.update("jax_enable_x64", True)
     call: Callable[[], Any]
-    if isinstance(workload, GridSweep):
-        call = _grid_sweep(method, workload)
-    elif isinstance(workload, ModelSweep):
-        call = _model_sweep(workload)
+    if sweep := as_sweep(method, workload):
+        function, axes = sweep
+        call = functools.partial(jaxdp.sweep, jax.jit(function), axes)
+        if method == "plain vmap":
+            call = functools.partial(jax.jit(over_axes(function)), *axes.values())
     else:
+        assert isinstance(workload, Grid | Stored | Inventory)
         # Tabulating a function model is part of solving it, so that goes on the clock.
         stored = None if isinstance(workload, Inventory) else build_model(workload)
         options = {"tabulate": False} if method == "matrix-free" else {}

@@ -1,142 +1,207 @@
-"""Kernel launches and waits for the host, counted in programs compiled for an H100.
+"""Kernel launches, waits for the host and bytes read in a whole solve, compiled for an H100.
 
-XLA's GPU compiler runs without a GPU if it is told what card to compile for. That needs JAX's CUDA
-plugin and NVIDIA's compiler, as in `.ci/run`. Nothing is run, and a count over its budget fails.
+No card is needed and nothing is timed; see `h100`. A count that is over its budget fails.
 """
 
-import os
-import re
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
 
 import jax
 import numpy as np
-from jax.experimental import topologies
+from jax.interpreters import mlir
 
 import jaxdp
+from experiments.benchmark import contenders, h100, textbook
+from experiments.benchmark.h100 import Count, Trips
 from experiments.benchmark.suites import Figures, Runs
-from experiments.benchmark.workloads import grid, random_dense, random_sparse
+from experiments.benchmark.workloads import TOL, WORKLOADS, random_sparse
 from jaxdp.core import device
-from jaxdp.fast.choice import ACCELERATOR_SWEEPS
-from jaxdp.sweeps.chunks import chunk_size_for
-from jaxdp.sweeps.program import trace_setting
+from jaxdp.core.discount import Discount
+from jaxdp.fast.equation import solve_system
+from jaxdp.sweeps import program as sweep_program
+from jaxdp.textbook.chain import System
 from jaxdp.unstable.on_demand import Rarity, run_jaxpr
 
-_H100 = {
-    "threads_per_block_limit": 1024,
-    "threads_per_warp": 32,
-    "threads_per_core_limit": 2048,
-    "shared_memory_per_block": 48 * 1024,
-    "shared_memory_per_block_optin": 227 * 1024,
-    "shared_memory_per_core": 228 * 1024,
-    "core_count": 132,
-    "fpus_per_core": 128,
-    "clock_rate_ghz": 1.98,
-    "block_dim_limit_x": 2**31 - 1,
-    "block_dim_limit_y": 2**16 - 1,
-    "block_dim_limit_z": 2**16 - 1,
-    "memory_bandwidth": 3_352_320_000_000,
-    "l2_cache_size": 50 * 2**20,
-    "device_memory_size": 84_942_979_072,
-    "registers_per_core_limit": 2**16,
-    "registers_per_block_limit": 2**16,
-    "cuda_compute_capability": "{ major: 9 feature_extension: ACCELERATED_FEATURES }",
-    **{f"{part}_version": '"13.0.0"' for part in ("driver", "runtime", "compile_time_toolkit")},
-}
-_TARGET = (
-    f"gpu_device_info {{ {' '.join(f'{key}: {x}' for key, x in _H100.items())} }} "
-    'platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3" '
-    "dnn_version_info { major: 9 minor: 12 } runtime_version { major: 13 minor: 0 patch: 0 }"
-)
+MOST_KERNELS = 120
+"""In `solve` under `jit` at gamma 0.99, with its rare branches."""
 
 
-class Count(NamedTuple):
-    """What one pass through a computation costs."""
-
-    launches: int
-    waits: int
-
-
-def _count(name: str, bodies: dict[str, str]) -> Count:
-    """A loop of unknown length, or a branch, waits for the host. Its own body counts once."""
-    launches = len(re.findall(r" (?:fusion|custom-call|copy)\(", bodies[name]))
-    waits = bodies[name].count(" conditional(")
-    for line in re.findall(r" while\(.*", bodies[name]):
-        inner = _count(re.findall(r"body=%([\w.\-]+)", line)[0], bodies)
-        trips = [int(n) for n in re.findall(r'known_trip_count":\{"n":"(\d+)', line)]
-        launches += inner.launches * (trips or [1])[0]
-        waits += inner.waits * trips[0] if trips else inner.waits + 1
-    return Count(launches, waits)
+@contextlib.contextmanager
+def _as_on_a_card() -> Iterator[None]:
+    """Have jaxdp write the programs of one GPU, whatever runs them."""
+    with (
+        mock.patch.object(device, "platform", lambda: "gpu"),
+        mock.patch.object(sweep_program, "_cores", lambda: 1),
+        mock.patch.object(sweep_program, "_platform_of", lambda _: None),
+    ):
+        yield
 
 
-def between_tests(function: Callable[..., Any], *arguments: Any) -> Count:
-    """One trip of the solver's main loop, which is the costliest that no branch guards."""
-    os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"
-    card = topologies.get_topology_desc("", "cuda", target_config=_TARGET, topology="1x1x1")
-    on_card = jax.sharding.SingleDeviceSharding(card.devices[0])
-    shapes = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(np.shape(x), x.dtype, sharding=on_card), arguments
+def _measure(run: Callable[[], Any], compile_: Callable[[], tuple[Any, int]]) -> tuple[Count, Any]:
+    """The count and the result of a run. `compile_` gives its program and its number of calls."""
+    trips = Trips()
+    with h100.labelled(trips):
+        result = jax.block_until_ready(run())
+    with h100.labelled():
+        compiled, calls = compile_()
+    return h100.Program(compiled.as_text()).count(trips, calls), result
+
+
+def _jitted(function: Callable[..., Any], *arguments: Any) -> tuple[Count, Any]:
+    return _measure(
+        partial(jax.jit(function), *arguments),
+        lambda: (h100.lower(function, *arguments).compile(), 1),
     )
-    # Only the main loop is counted, so the rare branches need not be compiled.
-    jaxpr = jax.make_jaxpr(function)(*shapes)
-    common = jax.jit(lambda *x: run_jaxpr(Rarity.COMMON, jaxpr.jaxpr, (*jaxpr.consts, *x)))
-    text = common.lower(*jax.tree.leaves(shapes)).compile().as_text() or ""
-    bodies = dict(re.findall(r"^(?:ENTRY )?%([\w.\-]+) [^\n]*\{\n(.*?)^\}", text, re.M | re.S))
-    entry = bodies[re.findall(r"^ENTRY %([\w.\-]+)", text, re.M)[0]]
-    return max(_count(body, bodies) for body in re.findall(r" while\(.*body=%([\w.\-]+)", entry))
 
 
-class Program(NamedTuple):
-    """A solver on a model, over some gammas at once, and the launches that a sweep may take."""
+def _without_rare_branches(solver: Callable[..., Any], mdp: jaxdp.MDP) -> tuple[Count, Any]:
+    """What an eager call runs. It looks at the flags, and enters none of those branches."""
 
-    solver: Callable[..., jaxdp.Solution]
-    model: Callable[[], jaxdp.MDP]
-    lanes: int
-    budget: float
+    def common(mdp: jaxdp.MDP) -> tuple[list[Any], Any]:
+        traced = jax.make_jaxpr(solver)(mdp)
+        return run_jaxpr(Rarity.COMMON, traced.jaxpr, (*traced.consts, *jax.tree.leaves(mdp)))
 
-
-_GRID = partial(jaxdp.envs.gridworld, 32, 32, slip=0.1)
-PROGRAMS = {
-    "value_iteration, 1,024 grids": Program(jaxdp.value_iteration, _GRID, 1024, 1.5),
-    "solve, 1,024 grids": Program(jaxdp.solve, _GRID, 1024, 2.75),
-    "solve, 1,024 grids as lists": Program(
-        jaxdp.solve, lambda: jaxdp.sparse_mdp(*grid(32, 0.1)), 1024, 1.5
-    ),
-    "solve, one dense model at 256 gammas": Program(
-        jaxdp.solve, lambda: jaxdp.dense_mdp(*random_dense(200, 4)[1:]), 256, 4.5
-    ),
-    "solve, one sparse model": Program(
-        jaxdp.solve, lambda: jaxdp.sparse_mdp(*random_sparse(10**4, 4, 4)), 1, 1.5
-    ),
-}
-FEWEST_LANES = 1024
-"""A chunk of any of these models must hold at least this many settings."""
+    count, ((value, *_), missed) = _jitted(common, mdp)
+    assert not missed
+    return count._replace(waits=count.waits + 1), value
 
 
-@mock.patch.object(device, "platform", lambda: "gpu")
-def count(name: str) -> Figures:
-    """One program."""
-    solver, model, lanes, budget = PROGRAMS[name]
-    mdp, gammas = model(), np.linspace(0.5, 0.99, lanes)
+def _swept(function: Callable[..., Any], axes: dict[str, Any]) -> tuple[Count, Any]:
+    def compile_() -> tuple[Any, int]:
+        traced, values = sweep_program.trace_setting(function, axes), list(axes.values())
+        types = map(sweep_program._types, (traced.captured, values))
+        layout = tuple(map(len, values)), None, (h100.card(),), True
+        program = sweep_program._compile(traced.program, *types, *layout)  # type: ignore[call-overload,arg-type]
+        return program.compiled._current[1], program.num_blocks
 
-    def values(mdp: jaxdp.MDP, gamma: Any) -> jax.Array:
-        return solver(mdp, gamma, tol=1e-6).value
+    count, result = _measure(partial(jaxdp.sweep, function, axes), compile_)
+    return count._replace(waits=count.waits + 1), result
 
-    if lanes == 1:
-        launches, waits = between_tests(values, mdp, gammas[0])
-    else:
-        launches, waits = between_tests(jax.vmap(values, (None, 0)), mdp, gammas)
-    traced = trace_setting(partial(values, mdp), {"gamma": gammas})
-    chunk = chunk_size_for(traced.program.jaxpr, 1)
-    figures = (
-        f"{launches / ACCELERATOR_SWEEPS:.2f} launches a sweep, {waits} waits between two tests, "
-        f"{chunk:,} lanes a chunk"
-    )
-    if launches > budget * ACCELERATOR_SWEEPS or waits or (lanes > 1 and chunk < FEWEST_LANES):
-        raise AssertionError(f"{name}: {figures}; the budget is {budget} launches and no waits")
+
+def _in_words(count: Count) -> str:
+    return f"{count.launches:,} launches, {count.waits:,} waits, {count.bytes_read / 1e9:.3g} GB"
+
+
+def _within(name: str, count: Count, budget: Sequence[float], figures: str) -> Figures:
+    for what, found, most in zip(Count._fields, count, budget, strict=False):
+        if found > most:
+            raise AssertionError(f"{name}: {figures}; the budget of {what} is {most:,.0f}")
     return {name: figures}
 
 
-RUNS: Runs = [partial(count, name) for name in PROGRAMS]
+class Row(NamedTuple):
+    """One of our calls on a workload, and its budget in times of the textbook loop's counts."""
+
+    workload: str
+    method: str
+    launches: float
+    waits: float
+    bytes_read: float
+
+
+@_as_on_a_card()
+def beside_the_textbook(*rows: Row) -> Figures:
+    """Rows of one workload. The answers must agree."""
+    workload, figures = WORKLOADS[rows[0].workload], Figures()
+    loop, arguments = textbook.for_problems(list(workload.problems()), TOL)  # type: ignore[union-attr]
+    theirs, expected = _jitted(loop, *arguments)
+    for name, method, *shares in rows:
+        if sweep := contenders.as_sweep(method, workload):
+            ours, found = _swept(*sweep)
+        else:
+            solve = partial(jaxdp.solve, gamma=workload.gamma, tol=TOL)  # type: ignore[union-attr]
+            ours, found = _without_rare_branches(solve, contenders.build_model(workload))  # type: ignore[arg-type]
+        np.testing.assert_allclose(np.ravel(found), np.ravel(expected), rtol=0, atol=2 * TOL)
+        budget = [share * x for share, x in zip(shares, theirs, strict=True)]
+        text = f"{_in_words(ours)}; textbook loop {_in_words(theirs)}"
+        figures |= _within(f"{name}, {method}", ours, budget, text)
+    return figures
+
+
+def _layers(levels: int = 100, width: int = 64) -> jaxdp.MDP:
+    """Every step leads one level down, so a CPU would solve it in the order of its components."""
+    successors, chances, rewards = random_sparse(levels * width, 4, 4)
+    level = np.arange(levels * width) // width
+    below = successors % width + width * np.maximum(level - 1, 0)[:, None, None]  # type: ignore[operator]
+    return jaxdp.sparse_mdp(below, chances, rewards, terminal=level == 0)
+
+
+@_as_on_a_card()
+def small_steps() -> Figures:
+    """The calls that are made of many small steps. None may wait for the host after each."""
+    sweeps = partial(jaxdp.value_iteration, gamma=0.9, tol=TOL)
+    grid, layers, figures = jaxdp.envs.gridworld(32, 32, slip=0.1), _layers(), Figures()
+    stock = jaxdp.envs.perishable_inventory(3, tabulate=False)
+    assert "components" not in jaxdp.choose_method(layers).method
+    limited, in_place = partial(sweeps, max_iterations=500), partial(sweeps, update="gauss_seidel")
+    calls: dict[str, tuple[Any, jaxdp.MDP, int, int]] = {  # With the most launches and waits.
+        "100 levels, solve": (partial(jaxdp.solve, gamma=0.99), layers, 200, 6),
+        "32x32 grid, max_iterations": (limited, grid, 420, 20),
+        "32x32 grid, Gauss-Seidel": (in_place, grid, 300_000, 5),
+        "inventory, untabulated": (sweeps, stock, 3200, 3),
+    }
+    for name, (solver, mdp, *budget) in calls.items():
+        count = _without_rare_branches(lambda mdp, run=solver: run(mdp).value, mdp)[0]  # type: ignore[misc]
+        figures |= _within(name, count, budget, _in_words(count))
+    return figures
+
+
+@_as_on_a_card()
+def kernels(name: str) -> Figures:
+    """The size of the whole program, which decides how long it takes to compile."""
+    mdp = contenders.build_model(WORKLOADS[name])  # type: ignore[arg-type]
+    text = h100.lower(partial(jaxdp.solve, gamma=0.99), mdp).compile().as_text() or ""
+    if (count := h100.Program(text).fused_kernels) > MOST_KERNELS:
+        raise AssertionError(f"{name}: {count} kernels; the budget is {MOST_KERNELS}")
+    return {f"{name}, solve under jit at gamma 0.99": f"{count} kernels"}
+
+
+@_as_on_a_card()
+def slow_chain(states: int = 2000) -> Figures:
+    """A ring that needs an elimination. Its program must call the host, and only in a branch."""
+    onward = (np.arange(states) + 1) % states
+    ring = jaxdp.sparse_mdp(
+        onward[:, None, None], np.ones((states, 1, 1)), onward[:, None] / states
+    )
+    chain = System(ring, Discount(np.array(1 - 1e-7), np.array(1e-7)), ring.rewards[0])
+    # With no card there is no backend to hand the Python function to. The call is the same.
+    with mock.patch.object(mlir.ModuleContext, "get_backend"):
+        lowered = h100.lower(solve_system, chain)
+    lowered._lowering.compile_args["host_callbacks"] = ()  # type: ignore[attr-defined]
+    program = h100.Program(lowered.compile().as_text() or "")
+    branches = {
+        branch
+        for computation in program.computations.values()
+        for each in computation.values()
+        if each.kind == "conditional"
+        for branch in each.branches
+    }
+    callers = {
+        name
+        for name, computation in program.computations.items()
+        if any("python_gpu_callback" in each.text for each in computation.values())
+    }
+    if not (callers and callers <= branches):
+        raise AssertionError(f"the host is called from {callers}, and not from one of {branches}")
+    return {f"a ring of {states:,} states": "calls the host for an elimination, inside a branch"}
+
+
+_ROWS = [
+    [Row("random-sparse", "solve", 1.4, 0.85, 0.8)],
+    [Row("dense", "solve", 4.6, 1.6, 0.55)],
+    [Row("sweep-seeds", "solve", 0.5, 0.1, 0.1)],
+    [
+        Row("sweep-mid", "sweep", 0.31, 0.05, 0.08),
+        Row("sweep-mid", "solve", 0.37, 0.05, 0.11),
+        Row("sweep-mid", "solve on lists", 0.42, 0.05, 0.12),
+    ],
+]
+RUNS: Runs = [
+    *(partial(beside_the_textbook, *rows) for rows in _ROWS),
+    small_steps,
+    *(partial(kernels, name) for name in ("random-sparse", "dense")),
+    slow_chain,
+]
