@@ -109,36 +109,36 @@ def as_sweep(method: str, workload: Workload) -> Sweep | None:
     return _model_sweep(workload) if isinstance(workload, ModelSweep) else None
 
 
-def over_axes(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Plain `vmap` over every pair of entries of two axes."""
+def our_call(method: str, workload: Workload) -> Callable[[], Any]:
+    """A call of jaxdp that gives all the values."""
     import jax
 
-    return jax.vmap(jax.vmap(function, (None, 0)), (0, None))
+    import jaxdp
+
+    if sweep := as_sweep(method, workload):
+        function, axes = sweep
+        if method == "plain vmap":
+            plain = jax.jit(jax.vmap(jax.vmap(function, (None, 0)), (0, None)))
+            return functools.partial(plain, *axes.values())
+        return functools.partial(jaxdp.sweep, jax.jit(function), axes)
+    assert isinstance(workload, Grid | Stored | Inventory)
+    # Tabulating a function model is part of solving it, so that goes on the clock.
+    stored = None if isinstance(workload, Inventory) else build_model(workload)
+    options = {"tabulate": False} if method == "matrix-free" else {}
+
+    def call() -> Any:
+        solution = jaxdp.solve(stored or build_model(workload, **options), workload.gamma, tol=TOL)
+        assert solution.converged
+        return solution.value
+
+    return call
 
 
 def _jaxdp(method: str, workload: Workload) -> Solve:
     import jax
 
-    import jaxdp
-
     jax.config.update("jax_enable_x64", True)
-    call: Callable[[], Any]
-    if sweep := as_sweep(method, workload):
-        function, axes = sweep
-        call = functools.partial(jaxdp.sweep, jax.jit(function), axes)
-        if method == "plain vmap":
-            call = functools.partial(jax.jit(over_axes(function)), *axes.values())
-    else:
-        assert isinstance(workload, Grid | Stored | Inventory)
-        # Tabulating a function model is part of solving it, so that goes on the clock.
-        stored = None if isinstance(workload, Inventory) else build_model(workload)
-        options = {"tabulate": False} if method == "matrix-free" else {}
-
-        def call() -> Any:
-            mdp = stored or build_model(workload, **options)
-            solution = jaxdp.solve(mdp, workload.gamma, tol=TOL)
-            assert solution.converged
-            return solution.value
+    call = our_call(method, workload)
 
     def solve() -> tuple[float, np.ndarray]:
         seconds, value = _timed(lambda: jax.block_until_ready(call()))

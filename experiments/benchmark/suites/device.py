@@ -1,8 +1,12 @@
 """Whether the answers are right on this device, and how fast they come.
 
-It needs only JAX, chex, NumPy and SciPy. The rival is the textbook loop on the same device.
+It needs only JAX, chex, NumPy and SciPy. The rival is the textbook loop on the same device, and
+every call is timed in the same way. Without `jit`, JAX compiles that loop again on each call.
 """
 
+import itertools
+import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,14 +15,19 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxdp
-from experiments.benchmark import contenders, textbook
-from experiments.benchmark.suites import Figures, Runs, once, size, warm
+from experiments.benchmark import candidates, contenders, textbook
+from experiments.benchmark.suites import Figures, Runs, once, operators, size, training, warm
 from experiments.benchmark.suites.scale import million_settings
 from experiments.benchmark.versus import seconds
 from experiments.benchmark.workloads import (
     TOL,
     WORKLOADS,
+    Grid,
+    GridSweep,
     Inventory,
+    Stored,
+    Workload,
+    grid,
     random_dense,
     random_sparse,
 )
@@ -88,35 +97,80 @@ def sweeps_and_gradients() -> Figures:
     return {"a sweep of values and gradients": "equal to the reference's to six digits"}
 
 
-def _by_hand(workload: Any) -> Any:
-    """The textbook loop on this workload, under `vmap` if that is a sweep."""
-    models, gammas = zip(*workload.problems(), strict=True)
-    loop: Any = textbook.value_iteration if models[0].next_states is None else textbook.on_lists
-    # What all settings share is passed once.
-    shared = [
-        all(np.array_equal(x, column[0]) for x in column) for column in zip(*models, strict=True)
-    ]
-    columns = zip(zip(*models, strict=True), shared, strict=True)
-    arrays = [column[0] if same else np.stack(column) for column, same in columns]
-    axes = [None if same else 0 for x, same in zip(arrays, shared, strict=True) if x is not None]
-    given = jax.device_put([*(x for x in arrays if x is not None), np.array(gammas)])
-    return partial(jax.jit(jax.vmap(partial(loop, tol=TOL), (*axes, 0))), *given)
+def slow_chain(states: int = 1600, gamma: float = 1 - 1e-7) -> Figures:
+    """A ring that pays in one state. It needs the elimination on the host."""
+    onward, pays = np.roll(np.arange(states), -1), np.eye(states, 1)
+    ring = jaxdp.sparse_mdp(onward[:, None, None], np.ones((states, 1, 1)), pays)
+    time, solution = once(partial(jaxdp.solve, ring, gamma))
+    exact = gamma ** (-np.arange(states) % states) / -np.expm1(states * np.log(gamma))
+    assert solution.converged
+    np.testing.assert_allclose(solution.value, exact, rtol=1e-6)
+    return {f"a slow ring of {states:,} states": f"right to six digits; first call {seconds(time)}"}
 
 
-def timed(name: str) -> Figures:
-    """Our calls on one workload."""
-    workload, figures = WORKLOADS[name], {}
-    rival = None if isinstance(workload, Inventory) else _by_hand(workload)
-    expected, theirs = (np.ravel(once(rival)[1]), warm(rival)) if rival else (None, None)
-    for contender in contenders.ours(workload):
-        solve = contender.prepare(workload)
-        (first, values), own = solve(), min(solve()[0] for _ in range(5))
-        text = f"{seconds(own)}, first call {seconds(first)}"
-        if expected is not None and theirs is not None:
-            np.testing.assert_allclose(values, expected, rtol=0, atol=2 * TOL)
-            text += f"; by hand {seconds(theirs)}: {theirs / own:.3g}x"
-        figures[f"{name}, {contender.method}"] = text
+def _ours(workload: Workload, tol: float) -> dict[str, Callable[[], Any]]:
+    """Our calls, each of which gives the values."""
+    if isinstance(workload, Grid | Stored):
+
+        def values(mdp: jaxdp.MDP) -> jax.Array:
+            return jaxdp.solve(mdp, workload.gamma, tol=tol).value
+
+        mdp = contenders.build_model(workload)
+        return {"solve": partial(values, mdp), "solve under jit": partial(jax.jit(values), mdp)}
+    methods = [contender.method for contender in contenders.ours(workload)]
+    if not isinstance(workload, Inventory):
+        methods.append("plain vmap")  # That is under `jit`, and `sweep` is an eager call.
+    return {method: contenders.our_call(method, workload) for method in methods}
+
+
+def timed(name: str, workload: Workload, dtype: Any = np.float64) -> Figures:
+    """Our calls on one workload, and the textbook loop with and without `jit`."""
+    # Float32 is asked for a thousandth of the largest value that rewards of size 1 can give.
+    tol = TOL if dtype is np.float64 else 1e-3 / (1 - workload.gamma)  # type: ignore[union-attr]
+    name, figures = name if dtype is np.float64 else f"{name}, float32", {}
+    with jax.enable_x64(dtype is np.float64):
+        expected = theirs = None
+        if not isinstance(workload, Inventory):
+            loop, arguments = textbook.for_problems(list(workload.problems()), tol)
+            arguments = jax.device_put(arguments)
+            rival = partial(jax.jit(loop), *arguments)
+            (first, expected), theirs = once(rival), warm(rival)
+            eagerly = warm(partial(loop, *arguments))
+            figures[f"{name}, textbook loop"] = (
+                f"{seconds(theirs)} under jit, first call {seconds(first)}; "
+                f"{seconds(eagerly)} without jit"
+            )
+        for method, call in _ours(workload, tol).items():
+            (first, values), own = once(call), warm(call)
+            assert values.dtype == dtype
+            text = f"{seconds(own)}, first call {seconds(first)}"
+            if expected is not None and theirs is not None:
+                np.testing.assert_allclose(values.ravel(), expected.ravel(), rtol=0, atol=2 * tol)
+                text += f"; {theirs / own:.3g}x the jitted textbook loop"
+            figures[f"{name}, {method}"] = text
     return figures
+
+
+def many_grids(workload: GridSweep) -> Figures:
+    """A sweep of many chunks. The corners of its axes are checked by the textbook loop."""
+    side, axes = workload.side, workload.axes
+
+    def start_value(gamma: Any, slip: Any) -> Any:
+        return jaxdp.solve(jaxdp.envs.gridworld(side, side, slip=slip), gamma, tol=TOL).value[0]
+
+    call = partial(jaxdp.sweep, jax.jit(start_value), axes)
+    (first, found), own = once(call), warm(call)
+    for row, column in itertools.product((0, -1), repeat=2):
+        lists = grid(side, axes["slip"][column])
+        exact = textbook.on_lists(*jax.device_put(lists), axes["gamma"][row], TOL)[0]
+        np.testing.assert_allclose(found[row, column], exact, rtol=0, atol=2 * TOL)
+    name = f"sweep of {found.size:,} settings of the {side}x{side} grid"
+    return {name: f"{seconds(own)}, first call {seconds(first)}"}
+
+
+def in_one_process(*runs: Callable[[], Figures]) -> Figures:
+    """Several runs together, since a process takes seconds to start on a GPU."""
+    return {name: text for run in runs for name, text in run().items()}
 
 
 def _streaming_rate() -> float:
@@ -131,24 +185,36 @@ def _streaming_rate() -> float:
     return 2 * array.nbytes / warm(one_pass) / 1e9
 
 
-def bandwidth() -> Figures:
-    """One backup of 10^7 states, counting each array that it must read or write once."""
-    mdp = jaxdp.sparse_mdp(*random_sparse(10**7, 4, 4))
-    backup = partial(
-        jax.jit(partial(capabilities.backups, count=1)), mdp, mdp.start, jnp.asarray(0.99)
-    )
-    rate = (size(mdp) + mdp.start.nbytes) / warm(backup) / 1e9
-    most = _streaming_rate()
-    share = f"{rate / most:.0%} of the {most:.0f} GB/s of a plain pass"
-    return {"backup, sparse, 10^7 states": f"{rate:.1f} GB/s, {share}"}
+def bandwidth(states: int = 10**7) -> Figures:
+    """One backup, counting each array that it must read or write once."""
+    side, most, figures = math.isqrt(states), _streaming_rate(), {}
+    lists = jaxdp.sparse_mdp(*random_sparse(states, 4, 4))
+    cells = jaxdp.envs.gridworld(side, side, slip=0.1)
+    tables = {
+        "sparse": (lists, (lists.successors, lists.probabilities, lists.rewards)),  # type: ignore[attr-defined]
+        "grid": (cells, (cells.can_move, cells.terminal, cells.cell_rewards)),
+    }
+    for kind, (mdp, read) in tables.items():
+        backup = jax.jit(partial(capabilities.backups, count=1))
+        time = warm(partial(backup, mdp, mdp.start, jnp.asarray(0.99)))
+        rate = (size(read) + 2 * mdp.start.nbytes) / time / 1e9
+        share = f"{rate / most:.0%} of the {most:.0f} GB/s of a plain pass"
+        figures[f"backup, {kind}, {mdp.num_states:,} states"] = f"{rate:.1f} GB/s, {share}"
+    return figures
 
 
-_TIMED = ["sweep-mid", "sweep-seeds", "grid-million", "grid-as-sparse", "random-sparse", "dense"]
+def _timed(names: str, dtype: Any = np.float64) -> Runs:
+    return [partial(timed, name, WORKLOADS[name], dtype) for name in names.split()]
+
+
 RUNS: Runs = [
-    partial(agreement, np.float64),
-    partial(agreement, np.float32),
-    sweeps_and_gradients,
-    *(partial(timed, name) for name in [*_TIMED, "inventory"]),
-    million_settings,
+    partial(in_one_process, partial(agreement, np.float64), partial(agreement, np.float32)),
+    partial(in_one_process, sweeps_and_gradients, slow_chain),
+    *_timed("sweep-mid sweep-seeds grid-million grid-as-sparse random-sparse dense inventory"),
+    partial(in_one_process, *_timed("random-sparse dense", np.float32)),
+    partial(in_one_process, million_settings, partial(many_grids, GridSweep(32, 317))),
+    partial(in_one_process, *(partial(training.race, name) for name in training.JOBS)),
+    partial(in_one_process, *operators.RUNS),
     bandwidth,
+    *(partial(candidates.attempt, name) for name in candidates.CANDIDATES),
 ]

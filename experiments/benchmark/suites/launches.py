@@ -14,10 +14,11 @@ import numpy as np
 from jax.interpreters import mlir
 
 import jaxdp
-from experiments.benchmark import contenders, h100, textbook
+from experiments.benchmark import candidates, contenders, h100, textbook
 from experiments.benchmark.h100 import Count, Trips
 from experiments.benchmark.suites import Figures, Runs
 from experiments.benchmark.workloads import TOL, WORKLOADS, random_sparse
+from jaxdp import reference
 from jaxdp.core import device
 from jaxdp.core.discount import Discount
 from jaxdp.fast.equation import solve_system
@@ -189,6 +190,26 @@ def slow_chain(states: int = 2000) -> Figures:
     return {f"a ring of {states:,} states": "calls the host for an elimination, inside a branch"}
 
 
+@_as_on_a_card()
+def untried() -> Figures:
+    """The candidates compile for the card, and the kernel is right in Pallas's interpreter."""
+    from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams  # noqa: PLC0415
+
+    from experiments.benchmark import one_kernel  # noqa: PLC0415
+
+    gammas, slips = np.array([0.3, 0.6]), np.array([0.1, 0.4])
+    small = jaxdp.envs.gridworld(5, 7)
+    found = one_kernel.guesses(small, gammas, slips, TOL, InterpretGPUParams())
+    for guess, gamma, slip in zip(found, gammas, slips, strict=True):
+        exact = reference.policy_iteration(*reference.gridworld(5, 7, slip), gamma)[0]
+        np.testing.assert_allclose(guess, exact, rtol=0, atol=TOL)
+    mid: Any = WORKLOADS["sweep-mid"]
+    large = jaxdp.envs.gridworld(mid.side, mid.side)
+    kernel = h100.lower(partial(one_kernel.guesses, tol=TOL), large, *candidates.settings(mid))
+    kernel.compile(candidates.LOOPS_ON_THE_CARD)
+    return {"a grid solve in one kernel": "compiles, and is right in the interpreter"}
+
+
 _ROWS = [
     [Row("random-sparse", "solve", 1.4, 0.85, 0.8)],
     [Row("dense", "solve", 4.6, 1.6, 0.55)],
@@ -204,4 +225,5 @@ RUNS: Runs = [
     small_steps,
     *(partial(kernels, name) for name in ("random-sparse", "dense")),
     slow_chain,
+    untried,
 ]
