@@ -24,7 +24,7 @@ from experiments.benchmark.workloads import TOL, WORKLOADS, GridSweep
 
 PATIENCE = 90
 """Seconds for one candidate."""
-LOOPS_ON_THE_CARD = {
+LOOPS_ON_THE_CARD: dict[str, Any] = {
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE"
 }
 """With these, XLA puts a whole loop in a CUDA graph, and no test of the stop waits for the host."""

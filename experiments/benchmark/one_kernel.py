@@ -26,7 +26,7 @@ def _whole_shares(length: int) -> int:
     return -(-length // _THREADS) * _THREADS
 
 
-def guesses(grid: GridMDP, gammas: Array, slips: Array, tol: float, interpret: Any = None) -> Array:
+def guesses(grid: GridMDP, gammas: Any, slips: Any, tol: float, interpret: Any = None) -> Array:
     """Values `[settings, S]` within about `tol`, for this grid at each pair of gamma and slip."""
     cells, margin = _whole_shares(grid.num_states), _whole_shares(grid.cols)
 
@@ -34,7 +34,7 @@ def guesses(grid: GridMDP, gammas: Array, slips: Array, tol: float, interpret: A
         return plgpu.Layout.WG_STRIDED((length,), vec_size=1)
 
     def read(memory: Any) -> Array:
-        return plgpu.load(memory, layout=spread(cells), optimized=False)
+        return plgpu.load(memory, layout=spread(cells), optimized=False)  # type: ignore[call-arg]
 
     def solve_one(settings: Any, flags: Any, rewards: Any, values: Any, worth: Any) -> None:
         number = lax.axis_index("setting")

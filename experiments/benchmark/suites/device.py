@@ -161,8 +161,9 @@ def many_grids(workload: GridSweep) -> Figures:
     call = partial(jaxdp.sweep, jax.jit(start_value), axes)
     (first, found), own = once(call), warm(call)
     for row, column in itertools.product((0, -1), repeat=2):
-        lists = grid(side, axes["slip"][column])
-        exact = textbook.on_lists(*jax.device_put(lists), axes["gamma"][row], TOL)[0]
+        problem = grid(side, axes["slip"][column]), axes["gamma"][row]
+        loop, arguments = textbook.for_problems([problem], TOL)
+        exact = jax.jit(loop)(*arguments)[0]
         np.testing.assert_allclose(found[row, column], exact, rtol=0, atol=2 * TOL)
     name = f"sweep of {found.size:,} settings of the {side}x{side} grid"
     return {name: f"{seconds(own)}, first call {seconds(first)}"}
