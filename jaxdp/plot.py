@@ -65,6 +65,11 @@ def grid(
             is_hard = gamma is not None and solution.policy.ndim == 1
             policy = optimal_actions(mdp, solution, gamma) if is_hard else solution.policy
         solution = solution.value
+    if np.size(solution) != mdp.num_states:
+        raise ValueError(
+            f"solution must hold {mdp.num_states} values, found shape {np.shape(solution)}. Of a "
+            "plan, draw one period, as in grid(mdp, plan.value[0], policy=plan.policy[0])"
+        )
     value, walls = np.asarray(solution, float).reshape(shape), np.asarray(mdp.walls).reshape(shape)
     terminal = np.asarray(mdp.terminal).reshape(shape)
     is_live = ~terminal & np.isfinite(value)
@@ -115,6 +120,8 @@ def convergence(
         ax: where to draw.
     """
     named = {"": solutions} if isinstance(solutions, Solution) else solutions
+    if not isinstance(named, Mapping):
+        raise ValueError("solutions must be a Solution, or a dict from names to solutions")
     ax, lines = _axes(ax), []
     for name, solution in named.items():
         if solution.history is None:

@@ -244,7 +244,8 @@ class _Run:
             else:
                 own = independent.evaluate_plan(self.mdp, policy, self.gamma, final=self.value[-1])
         except (ValueError, NotImplementedError) as error:
-            return f"That {what} could not be evaluated independently of the solvers: {error}."
+            needs = "That takes the model's transitions as a file would hold them"
+            return f"That {what} could not be evaluated independently. {needs}. {error}."
         worth = np.where(np.isnan(own.value) & ~np.isfinite(value), value, own.value)
         if endless := int(np.isnan(worth).sum()):
             return (

@@ -92,6 +92,15 @@ def test_policy_changes_take_a_slice_of_more_axes(ax):
         plot.policy_changes(optimal, axes, ax=ax)
 
 
+def test_a_plan_or_a_list_is_refused_with_the_remedy(ax):
+    plan = jaxdp.backward_induction(GRID, 2)
+    with pytest.raises(ValueError, match=r"shape \(3, 16\). Of a plan, draw one period"):
+        plot.grid(GRID, plan, ax=ax)
+    assert len(plot.grid(GRID, plan.value[0], policy=plan.policy[0], ax=ax).texts) == 16
+    with pytest.raises(ValueError, match="a dict from names"):
+        plot.convergence([plan], ax=ax)
+
+
 def test_the_reports_evaluation_shares_nothing_with_the_solvers(monkeypatch):
     exact, policy = reference.policy_iteration(*reference.gridworld(4, 4, 0.1), 0.99)
     for name in ("expect", "q", "drift", "backups"):

@@ -56,7 +56,7 @@ def check_space(name: str, extent: Any) -> Space:
     """Require a count or a shape."""
     if is_traced(extent):
         check_count(name, extent)
-    sizes = tuple(check_count(name, size) for size in np.ravel(extent).tolist())
+    sizes = tuple(check_count(name, size) for size in np.ravel(extent).tolist() or [extent])
     return Space(sizes if np.ndim(extent) else sizes[0])
 
 

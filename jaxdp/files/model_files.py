@@ -50,11 +50,14 @@ def load(
         raise ValueError(f"{path.name}: {error}") from None
 
 
-def _find_file(name: str | os.PathLike[str]) -> Path:
+def _as_path(name: str | os.PathLike[str]) -> Path:
     if not isinstance(name, str | os.PathLike):
         raise ValueError(f"expected the path of a file, found {type(name).__name__}")
-    path = Path(name).expanduser()
-    if not path.is_file():
+    return Path(name).expanduser()
+
+
+def _find_file(name: str | os.PathLike[str]) -> Path:
+    if not (path := _as_path(name)).is_file():
         raise FileNotFoundError(f"there is no file {str(path)!r}")
     return path
 
@@ -77,7 +80,7 @@ def save(
         states: labels for the states; by default their numbers.
         actions: labels for the actions.
     """
-    path = Path(path).expanduser()
+    path = _as_path(path)
     if isinstance(mdp, Labelled):
         states = mdp.states if states is None else states
         actions = mdp.actions if actions is None else actions

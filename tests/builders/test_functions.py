@@ -158,3 +158,8 @@ def test_a_step_may_close_over_a_key():
     key = jax.random.key(3)
     mdp = make(lambda _, s, a, e: (1.0, jax.random.permutation(key, 3)[s], 0.0), tabulate=False)
     assert successors(jaxdp.shard(mdp)).tolist() == jax.random.permutation(key, 3).tolist()
+
+
+def test_an_empty_shape_of_states_is_refused():
+    with pytest.raises(ValueError, match=r"states must be a whole number .* found \[\]"):
+        jaxdp.function_mdp(lambda *_: (1.0, 0, 0.0), states=[], num_actions=1, num_events=1)

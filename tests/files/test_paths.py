@@ -17,3 +17,8 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch, name):
 def test_a_missing_folder_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"no folder .*absent"):
         jaxdp.save(tmp_path / "absent" / "x.parquet", jaxdp.envs.slippery_walk(5))
+
+
+def test_saving_with_the_arguments_swapped_is_refused():
+    with pytest.raises(ValueError, match="expected the path of a file, found GridMDP"):
+        jaxdp.save(jaxdp.envs.gridworld(2, 2), "grid.npz")
