@@ -9,7 +9,7 @@ from jaxdp.builders.arguments import by_row, check_not_empty, check_rewards, pay
 from jaxdp.builders.dead_ends import end_rows, mark
 from jaxdp.builders.layout import Layout
 from jaxdp.builders.rows import Given, Wording, by_number
-from jaxdp.builders.transitions import check_flat_size, check_pairs, laid_out
+from jaxdp.builders.transitions import check_flat_size, check_pairs, from_layout
 from jaxdp.core.checks import (
     MAX_STATES,
     Checks,
@@ -91,7 +91,7 @@ def from_scipy(
     layout = Layout.of(state[keep], action[keep], *size)
     given = Given(probability, rewards, terminal, mask, next_state)
     given, is_dead = end_rows(dead_ends, layout, given)
-    return mark(laid_out(checks, layout, given, start, Wording("matrices"), pays), is_dead)
+    return mark(from_layout(checks, layout, given, start, Wording("matrices"), pays), is_dead)
 
 
 def from_pairs(
@@ -161,7 +161,7 @@ def from_pairs(
     layout = Layout.of(states[pair], actions[pair], *size)
     probability = as_array("transitions", probability, dtype)
     given = Given(probability, rewards[pair_of], terminal, mask, next_state)
-    return laid_out(checks, layout, given, start, Wording("transitions", mask=None))
+    return from_layout(checks, layout, given, start, Wording("transitions", mask=None))
 
 
 def _is_sparse(matrix: Any) -> bool:

@@ -297,6 +297,6 @@ def _reward_error(least: Input, most: Input, later: Input, own: Input) -> Input:
     return xp.asarray(own) + mean_reward(0 * both, 2 * both)[1]
 
 
-@compiled  # Every period's model then reuses one trace.
+@compiled  # A model that is built again in each period then traces this only once.
 def _traced_error(*numbers: Any) -> Array:
     return _reward_error(*lax.stop_gradient(numbers))

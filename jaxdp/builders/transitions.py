@@ -101,10 +101,10 @@ def build(
     given = Given(
         entries.probability, entries.reward, terminal, mask, entries.next_state, entries.done
     )
-    return laid_out(checks, layout, given, start, _WORDING._replace(describe=describe))
+    return from_layout(checks, layout, given, start, _WORDING._replace(describe=describe))
 
 
-def laid_out(
+def from_layout(
     checks: Checks,
     layout: Layout,
     given: Given,

@@ -20,7 +20,7 @@ from jaxdp.unstable.tracing import digest, trace
 
 FORMAT_VERSION = 1
 _FINISHED = -1
-"""Stands for a count of work done, in the one number that the processes exchange."""
+"""The leader sends the other processes one number: the work done, or this if all is done."""
 
 Arrays = dict[str, np.ndarray]
 

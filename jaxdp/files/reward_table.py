@@ -26,6 +26,7 @@ def add_rewards(
     reward, unused = _look_up(listed, paid, keys, names.describe)
     entries = entries._replace(reward=reward)
     is_known = np.isin(listed[0], np.r_[entries.state, entries.next_state])
+    # A reward that no transition pays is lost. One of -inf may only bar an action that has no rows.
     is_lost = unused & (paid != 0) & ((paid != -np.inf) | (len(listed) == 1))
     if len(listed) > 1:
         is_known &= np.isin(listed[1], entries.action)
@@ -44,6 +45,7 @@ def add_rewards(
             f"{names.describe(listed[0][row])} is terminal but has the reward {paid[row]:g}; pass "
             "pay_terminal=True to pay it as the episode ends, or False to drop it"
         )
+    # Each terminal state with a reward gets one last step, which pays it and is done.
     ends, rows = np.unique(listed[0][is_lost], return_index=True)
     ones = np.ones_like(ends)
     last_steps = Transitions(ends, 0 * ones, ends, ones, paid[is_lost][rows], ones > 0)

@@ -16,7 +16,7 @@ from jaxdp.core.checks import check_memory, keep_possible
 from jaxdp.core.pytrees import STATIC, model
 from jaxdp.models import capabilities
 from jaxdp.models.base import Table
-from jaxdp.models.sharded import AXIS, in_parts, placed
+from jaxdp.models.sharded import AXIS, distribute, in_parts
 from jaxdp.models.sparse import SparseMDP, gather
 from jaxdp.models.step import NumberedStep
 from jaxdp.models.transitions import Outcomes, outcomes
@@ -107,7 +107,7 @@ class FunctionMDP(Table):
         )
 
     def split(self, mesh: Mesh) -> MDP | None:
-        return placed(self, ShardedFunctionMDP, mesh)
+        return distribute(self, ShardedFunctionMDP, mesh)
 
 
 @compiled

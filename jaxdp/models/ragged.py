@@ -14,7 +14,7 @@ from jaxdp.core.checks import is_traced, on_device
 from jaxdp.core.pytrees import STATIC, model
 from jaxdp.core.reductions import one_hot
 from jaxdp.models import capabilities
-from jaxdp.models.sharded import placed
+from jaxdp.models.sharded import distribute
 from jaxdp.models.sparse import LIST_FIELDS, ShardedSparseMDP, SparseMDP, gather
 from jaxdp.models.transitions import Entries, Transitions, joined
 from jaxdp.textbook.model import MDP
@@ -144,7 +144,7 @@ class RaggedMDP(SparseMDP):
         )
 
     def split(self, mesh: Mesh) -> MDP | None:
-        return placed(self, ShardedRaggedMDP, mesh, LIST_FIELDS)
+        return distribute(self, ShardedRaggedMDP, mesh, LIST_FIELDS)
 
 
 @model

@@ -31,8 +31,8 @@ from jaxdp.textbook.model import MDP
 from jaxdp.textbook.rules import Maximum, NextStateRule
 
 BLOCK_ENTRIES, _FEWEST_STATES = 32_000, 64
-"""A backup ranks about this many outcomes at a time, which stay in the cache while it does. With a
-power of two they would compete for the same cache lines."""
+"""A backup ranks about this many outcomes at a time, so that they stay in the cache, but those of
+at least so many states. The size is no power of two, whose rows would compete for cache lines."""
 _MOST_ANSWERS = 100
 """Nature's policy iteration takes a handful of steps. If it is cut short, the bound says so."""
 PAIRWISE = 512
@@ -71,7 +71,10 @@ class Nature(NextStateRule):
     def evaluate(
         self, bellman: Bellman, system: System, guess: Array, enough: Array | float
     ) -> Solved:
-        """Policy iteration for nature. If both sides changed at once, they could cycle."""
+        """A fixed policy's value, by policy iteration over nature's choices.
+
+        The agent's policy waits until nature has settled, since changing both at once can cycle.
+        """
         chain = dataclasses.replace(bellman, mdp=system.chain, rule=Maximum())
         bonus, only = system.rewards - system.chain.rewards[0], jnp.zeros(len(guess), jnp.int32)
 

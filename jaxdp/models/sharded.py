@@ -54,7 +54,7 @@ def in_parts(mesh: Mesh, rows: Callable[..., Array], *in_specs: P) -> Callable[.
     )
 
 
-def placed(mdp: Any, sharded: type[Any], mesh: Mesh, lists: Sequence[str] = ()) -> MDP | None:
+def distribute(mdp: Any, sharded: type[Any], mesh: Mesh, lists: Sequence[str] = ()) -> MDP | None:
     """`mdp` as its subclass `sharded`, with the fields `lists` split and the others copied.
 
     None for a model of any other class, whose own behaviour `sharded` would lose.

@@ -20,7 +20,7 @@ from jaxdp.core.sweeping import wide_sweeps
 from jaxdp.models import capabilities
 from jaxdp.models.base import Table
 from jaxdp.models.capabilities import plain_backups
-from jaxdp.models.sharded import AXIS, LISTS, in_parts, placed
+from jaxdp.models.sharded import AXIS, LISTS, distribute, in_parts
 from jaxdp.models.transitions import Entries, Outcomes, outcomes
 from jaxdp.textbook.model import MDP
 
@@ -194,7 +194,7 @@ class SparseMDP(Table):
         return self if self.source is None else capabilities.stored(self.source)
 
     def split(self, mesh: Mesh) -> MDP | None:
-        return placed(self, ShardedSparseMDP, mesh, LIST_FIELDS)
+        return distribute(self, ShardedSparseMDP, mesh, LIST_FIELDS)
 
 
 @model

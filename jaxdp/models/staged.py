@@ -22,7 +22,7 @@ from jaxdp.core.reductions import anywhere, roundoff, top
 from jaxdp.models import capabilities
 from jaxdp.models.chance import Centred, Chance, Exogenous, Through
 from jaxdp.models.decision import ComputedMoves, Moves
-from jaxdp.models.sharded import AXIS, placed
+from jaxdp.models.sharded import AXIS, distribute
 from jaxdp.models.sparse import gather
 from jaxdp.models.step import join_blocks
 from jaxdp.models.transitions import Outcomes
@@ -186,7 +186,7 @@ class StagedMDP(MDP):
         return dataclasses.replace(self, decision=_moves(self.decision), chance=chance)
 
     def split(self, mesh: Mesh) -> MDP | None:
-        return placed(self, ShardedStagedMDP, mesh)
+        return distribute(self, ShardedStagedMDP, mesh)
 
     def outcomes_of(self, state: Array) -> Outcomes:
         moves = self.decision.block(jnp.int32(state), 1)

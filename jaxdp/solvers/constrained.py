@@ -170,13 +170,15 @@ class _Problem(NamedTuple):
 
 
 class _Search(NamedTuple):
+    """The state of the search."""
+
     cheap: _Point
     dear: _Point
     """The best policies so far within the budget and beyond it."""
     weights: Array
     value: Array
     policy: Array
-    """The last problem that was solved, and its answer."""
+    """The weights of reward and cost in the last problem that was solved, and its answer."""
     solves: Array
     goes_on: Array
 
@@ -188,7 +190,12 @@ def _price(cheap: Array, dear: Array) -> Array:
 
 
 def _search(problem: _Problem, active: Array) -> _Search:
-    """The first problem ignores the cost, and the second the reward. The rest have a price."""
+    """Solve one unconstrained problem after another, to find the two policies around the budget.
+
+    Problem 0 ignores the cost, and ends the search if its answer is within the budget. Problem 1
+    ignores the reward, and ends it if even the cheapest policy is over. Each later one prices the
+    cost at the slope of the chord, until its answer no longer lies above that chord.
+    """
 
     def advance(n: Array, old: _Search) -> _Search:
         price = jnp.where(n == 1, 1, _price(old.cheap.totals, old.dear.totals))
@@ -214,7 +221,7 @@ def _search(problem: _Problem, active: Array) -> _Search:
 
 
 def _is_reached(visits: Array) -> Array:
-    """Fewer visits than these cannot be divided by, as a quotient's derivative squares them."""
+    """Whether visits are enough to divide by. A quotient's derivative squares its divisor."""
     return visits > np.sqrt(jnp.finfo(visits.dtype).tiny)
 
 

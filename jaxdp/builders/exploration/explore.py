@@ -79,7 +79,7 @@ class Exploration:
     depths: Input
     packed: PackedStep
     ends: Traced | None
-    """If there may be dead ends, the user's `terminal`. That of `packed` holds in those too."""
+    """With `dead_ends`, the user's `terminal`, since that of `packed` includes the dead ends."""
     functions: Functions = dataclasses.field(metadata=STATIC)
     """Kept for a `rebuild` with parameters of other types than the traces take."""
     horizon: int | None = dataclasses.field(metadata=STATIC)

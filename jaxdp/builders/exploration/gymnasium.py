@@ -30,8 +30,8 @@ MAX_COPIES = 10**5
 _BLOCK_STATES = 32
 """States are numbered so many at a time, which spreads the cost of calling NumPy."""
 _REPEATS = 2**7
-"""The k-th step that draws random numbers is repeated this many times over k. A small model is so
-tested well, and a large one in little more time than its search takes."""
+"""The k-th step that draws random numbers is repeated `_REPEATS / k` times with other seeds. This
+tests a small model well, and adds little to the search of a large one."""
 _WATCHED_ENTRIES = 8
 """So many entries of an observation of floats are kept, to tell whether states are continuous."""
 
@@ -142,7 +142,7 @@ def _is_generator(kind: Any) -> bool:
 
 @dataclasses.dataclass(eq=False, slots=True)
 class _State:
-    """The state that an action leads to from a snapshot. It gets its own only when expanded."""
+    """A state, kept as the snapshot before it and the action taken, so that siblings share one."""
 
     before: _Snapshot
     action: int | None
@@ -188,7 +188,7 @@ class _Copier:
         return min(waiting, _BLOCK_STATES)
 
     def finish_checks(self) -> None:
-        """`expand` puts none off."""
+        """Nothing is left to do, since `expand` checks each step as it takes it."""
 
     def terminal(self, states: np.ndarray) -> np.ndarray:
         return np.zeros(len(states), bool)

@@ -33,7 +33,7 @@ class _Rows(NamedTuple):
 
     @classmethod
     def of(cls, given: Given, ends: np.ndarray) -> "_Rows":
-        """Those of numbered transitions. All transitions count as done in the rows that `ends`."""
+        """From transitions whose next states are numbers. Where `ends`, they count as done."""
         possible = Expansion(given).possible
         chances, rewards = (np.where(possible, x, 0) for x in (given.probabilities, given.rewards))
         chances = chances.astype(np.float64)
@@ -142,7 +142,7 @@ def check_identity(simulator: Simulator, found: Found, model: Given) -> None:
     while len(waiting):
         numbers, waiting = np.split(waiting, [simulator.block_size(len(waiting))])
         _, successors = checker.compare(found.twins[numbers], numbers, found.twin_steps[numbers])
-        # The successors of twins are twins too, and some are the first that their states get.
+        # Expanding a twin can find a twin for a state that had none, and that one is tested too.
         successors = np.unique(successors[successors != NOWHERE])
         if len(new := successors[found.twin_steps[successors] > queued[successors]]):
             queued[new], waiting = found.twin_steps[new], np.concatenate([waiting, new])

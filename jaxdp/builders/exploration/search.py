@@ -109,9 +109,10 @@ class Found:
         new = np.flatnonzero(numbers >= known)[::-1]  # Reversed, so that the first is written last.
         self.states[numbers[new]] = states[new]
 
+        # A twin is replaced by a later one, until one has come later than the state itself.
         steps, before = np.broadcast_to(steps, len(numbers)), self.twin_steps[numbers]
         is_better = (before <= self.depths[numbers]) & (steps > before)
-        is_better &= steps != self.horizon  # Nothing is decided there, so a twin can do no harm.
+        is_better &= steps != self.horizon  # No action is taken at the horizon, so none can differ.
         at = np.flatnonzero(is_better & (states != self.states[numbers]).any(1))
         self.twins[numbers[at]], self.twin_steps[numbers[at]] = states[at], steps[at]
         return numbers

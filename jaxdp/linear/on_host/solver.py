@@ -80,7 +80,8 @@ def _refine(matrix: Matrix, inverse: Inverse, b: np.ndarray, transpose: bool) ->
 
 
 _recent: collections.deque[tuple[list[np.ndarray], _Eliminations]] = collections.deque(maxlen=2)
-"""An evaluation, its bound and its gradient share a matrix. No answer depends on what is here."""
+"""The last matrices and their factors, since an evaluation, its bound and its gradient solve with
+the same matrix. This only saves time, and changes no answer."""
 
 
 def forget() -> None:
