@@ -3,7 +3,8 @@
 import numpy as np
 
 from jaxdp.builders.arguments import by_row, check_model, check_rewards, choices
-from jaxdp.core.checks import Input, as_array, is_traced, namespace, on_device
+from jaxdp.core.checks import Input, as_array, namespace, on_device
+from jaxdp.core.control import once
 from jaxdp.core.reductions import top
 from jaxdp.models.barred import find_dead_ends
 from jaxdp.models.capabilities import has_dead_ends
@@ -28,17 +29,16 @@ def with_rewards(mdp: MDP, rewards: Input) -> MDP:
     given = by_row(check_rewards(rewards, mdp.dtype, shape), shape)
     terminal, available = choices(mdp)
     xp = namespace(given, terminal, available)
-    table = xp.where(available, xp.where(terminal[None], 0, given.T), -np.inf)
-    checks.require(
-        table < np.inf,
-        lambda a, s: (
-            f"rewards must be finite or -inf, found {table[a, s]} at state {s}, action {a}"
-        ),
-    )
-    checks.require(
-        top(table != -np.inf) if is_traced(table) else (table != -np.inf).any(0),
-        lambda s: f"state {s} has no available action: rewards of -inf rule out all that it had",
-    )
+    table = once(xp.where(available, xp.where(terminal[None], 0, given.T), -np.inf))
+
+    def fault(s: int) -> str:
+        if best[s] == -np.inf:
+            return f"state {s} has no available action: rewards of -inf rule out all that it had"
+        a = np.argmin(table[:, s] < np.inf)
+        return f"rewards must be finite or -inf, found {table[a, s]} at state {s}, action {a}"
+
+    best = table.max(0) if xp is np else top(xp.where(table < np.inf, table, np.inf))
+    checks.require(abs(best) < np.inf, fault)
     if has_dead_ends(mdp):
         is_dead = as_array("available", find_dead_ends(mdp))
         table = namespace(table, is_dead).where(is_dead[None], -np.inf, table)

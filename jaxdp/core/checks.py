@@ -209,15 +209,21 @@ def keep_possible(given: Input, scaled: Input) -> Input:
 
 
 class Checks:
-    """Collects the checks of one call. `valid` is false where a traced check fails."""
+    """Collects the checks of one call."""
 
     def __init__(self) -> None:
-        self.valid: Input = np.True_
+        self._traced: dict[tuple[int, ...], Input] = {}
+
+    @property
+    def valid(self) -> Input:
+        """Whether all traced checks so far hold. Those of one shape share a pass."""
+        passed = (~anywhere(~ok) if ok.ndim else ok for ok in self._traced.values())
+        return functools.reduce(operator.and_, passed, np.True_)
 
     def require(self, ok: Input, fault: Callable[..., str]) -> None:
         """Require `ok` everywhere. `fault(*index)` describes the first entry where it fails."""
         if is_traced(ok):
-            self.valid = (~anywhere(~ok) if ok.ndim else ok) & self.valid
+            self._traced[ok.shape] = ok & self._traced.get(ok.shape, True)
         elif not np.all(ok):
             raise ValueError(fault(*map(int, np.unravel_index(np.argmin(ok), np.shape(ok)))))
 

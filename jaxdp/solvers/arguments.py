@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxdp.builders.arguments import check_model, choices  # noqa: F401, solvers import it from here
 from jaxdp.core.checks import (
@@ -18,7 +19,8 @@ from jaxdp.core.checks import (
     namespace,
     sum_tolerance,
 )
-from jaxdp.core.reductions import first, pick, total
+from jaxdp.core.control import once
+from jaxdp.core.reductions import first, pick, top, total
 from jaxdp.core.solution import Solution
 from jaxdp.textbook.algorithms import MOST_ITERATIONS
 from jaxdp.textbook.model import MDP
@@ -129,7 +131,7 @@ def check_choices(
     num_actions, xp = mdp.num_actions, namespace(policy, terminal, available)
     each = (None,) * (policy.ndim - 1 - has_chances)
     if spare is None:  # Traced checks may run in every period, where XLA's argmax would show.
-        spare = np.argmax(available, axis=0) if xp is np else first(available)
+        spare = np.argmax(available, axis=0) if xp is np else once(first(available))
     spare, terminal = spare[each], terminal[each]
     by_action, available = available, available.T[each]
 
@@ -157,23 +159,28 @@ def check_choices(
     def by_action_first(table: Input) -> Input:
         return xp.moveaxis(table, -1, 0)
 
-    actions = np.arange(num_actions, dtype=spare.dtype).reshape(-1, *(1,) * spare.ndim)
-    is_spare, given = actions == spare[None], by_action_first(policy).astype(mdp.dtype)
-    chance = xp.where(terminal[None], is_spare.astype(mdp.dtype), given)
-    checks.require(
-        (chance >= 0) & (by_action_first(available) | (chance == 0)),
-        lambda a, *at: (
-            f"{name} gives probability {chance[a, *at]} to action {a} {place(*at)}"
-            + (", where it is unavailable" if chance[a, *at] > 0 else "")
-        ),
-    )
-    chance = xp.where(by_action_first(available), chance, 0)  # So it has no derivative there.
+    # The rows are scaled before the available actions come in. Where only those change from
+    # period to period, XLA then scales them once.
+    given, available = by_action_first(policy).astype(mdp.dtype), by_action_first(available)
+    chance = xp.where(terminal[None], 1 / num_actions, given)
+    if is_traced(chance):  # An unavailable action's probability has no derivative.
+        chance = xp.where(available, chance, lax.stop_gradient(chance))
+    is_fine = (chance >= 0) & (available | (chance == 0)) | terminal[None]
+
+    def fault(*at: int) -> str:
+        a = np.argmin(is_fine[:, *at])
+        cause = ", where it is unavailable" if chance[a, *at] > 0 else ""
+        return f"{name} gives probability {chance[a, *at]} to action {a} {place(*at)}{cause}"
+
+    checks.require(is_fine.all(0) if xp is np else ~top(~is_fine), fault)
     mass = chance.sum(0) if xp is np else total(chance)
     checks.require(
         abs(mass - 1) <= sum_tolerance(num_actions, policy.dtype),
         lambda *at: f"{name} {place(*at)} sums to {mass[at]:.7g}, not 1",
     )
-    return xp.moveaxis(keep_possible(chance, chance / mass[None]), 0, -1)
+    actions = np.arange(num_actions, dtype=spare.dtype).reshape(-1, *(1,) * spare.ndim)
+    chance, is_spare = keep_possible(chance, chance / mass[None]), actions == spare[None]
+    return xp.moveaxis(xp.where(terminal[None], is_spare.astype(mdp.dtype), chance), 0, -1)
 
 
 def _from_dict(name: str, policy: Mapping[Any, Any], terminal: Input, mdp: MDP) -> Input:

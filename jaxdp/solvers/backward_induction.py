@@ -15,7 +15,7 @@ from jaxdp.certificate import statewise, ties
 from jaxdp.certificate.stall import NEGLIGIBLE
 from jaxdp.certificate.statewise import Errors
 from jaxdp.core.checks import Checks, Input, check_memory, is_traced, on_device
-from jaxdp.core.control import when
+from jaxdp.core.control import once, when
 from jaxdp.core.discount import Discount
 from jaxdp.core.reductions import (
     UNROLL,
@@ -31,7 +31,7 @@ from jaxdp.core.solution import Solution, Status, fail, with_status
 from jaxdp.episodes import graph
 from jaxdp.models import capabilities
 from jaxdp.models.barred import DeadEnds, find_dead_ends
-from jaxdp.models.rewarded import with_bonus
+from jaxdp.models.rewarded import rewarded, with_bonus
 from jaxdp.models.sparse import SparseMDP
 from jaxdp.solvers import harness
 from jaxdp.solvers.arguments import check_rule, check_values
@@ -196,6 +196,8 @@ class _Problem(NamedTuple):
         )
         is_dear &= isinstance(mdp.next_state_rule, Mean)
         chain = Chain(mdp, policy) if is_dear else follow(mdp, policy)
+        if is_dear and policy.ndim == 2:
+            chain = rewarded(chain, *once((chain.rewards, chain.reward_errors)), chain.valid)
         if self.periods.has_dead_ends:  # A mix of no actions would pay 0.
             chain = DeadEnds(chain, find_dead_ends(mdp)[None], mdp.terminal)
         return Bellman(chain, self.discount, Maximum(), valid)
@@ -316,17 +318,21 @@ def _plan(problem: _Problem, *, all_periods: bool) -> tuple[Solution, _Sizes, Ar
     def note(notes: Any, bellman: Bellman, _: _Value, __: Array, later: _Value) -> Any:
         mdp, rule = bellman.mdp, bellman.rule
         size = jnp.where(jnp.isnan(later.finite), jnp.inf, abs(later.finite))
-        new = *notes[0][:2], size
+        new = *notes[:2], size
         if is_single(last):  # Float64 has digits to spare, and saves this pass over the rewards.
             least, most = mdp.reward_range()
             new = most + rule.largest_bonus(mdp.num_actions), -least, size
-        noise = jnp.array([mdp.relative_error, mdp.reward_error + rule.rounding(mdp.num_actions)])
-        return jax.tree.map(larger, notes, (new, noise.astype(last.dtype)))
+        error = mdp.reward_error if mdp.row_errors is None else top(mdp.row_errors)
+        error = jnp.broadcast_to(error + rule.rounding(mdp.num_actions), last.shape)
+        return jax.tree.map(
+            larger, notes, (*new, error, jnp.asarray(mdp.relative_error, last.dtype))
+        )
 
-    notes = (last, -last, abs(last)), jnp.zeros(2, last.dtype)
+    notes = last, -last, abs(last), jnp.zeros_like(last), jnp.zeros((), last.dtype)
     solution, first = _induct(problem, note, notes, all_periods)
-    (gains, losses, values), (relative, absolute) = first.notes
-    gain, loss, scale = peaks(gains, losses, jnp.maximum(values, abs(first.value.finite)))
+    gains, losses, values, errors, relative = first.notes
+    values = jnp.maximum(values, abs(first.value.finite))
+    gain, loss, scale, absolute = peaks(gains, losses, values, errors)
     # Some reward is at least the share of the largest value that falls to each period.
     sizes = _Sizes(jnp.maximum(jnp.maximum(gain, loss), scale / (periods.horizon + 1)), scale)
     steps = jnp.minimum(periods.horizon, 1 / problem.discount.complement)
