@@ -41,9 +41,11 @@ def differentiate(
         fixed = system.chain.terminal | jnp.isinf(solution.value)
         if may_be_one:
             fixed |= resting(system, solution.converged)
+            system = stop_at(system, fixed)
+        # Otherwise the matrix is the solver's own, so XLA can factor it once for both.
         push = jnp.where(fixed, 0, system.rewards)
         steps = None if may_be_one else equation(point).horizon
-        slope = solve_linear(stop_at(system, fixed), push, solution.converged, steps=steps)
+        slope = solve_linear(system, push, solution.converged, steps=steps)
         return jnp.where(fixed, 0, slope)
 
     slope = differentiate_value(equation, point, direction, value, policy, solve)
