@@ -4,12 +4,12 @@ import numpy as np
 
 from jaxdp.builders.arguments import by_row, check_model, check_rewards, choices
 from jaxdp.core.checks import Input, as_array, namespace, on_device
-from jaxdp.core.control import once
 from jaxdp.core.reductions import top
 from jaxdp.models.barred import find_dead_ends
 from jaxdp.models.capabilities import has_dead_ends
 from jaxdp.models.rewarded import rewarded
 from jaxdp.textbook.model import MDP
+from jaxdp.unstable.fusion import once
 
 
 def with_rewards(mdp: MDP, rewards: Input) -> MDP:

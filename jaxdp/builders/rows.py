@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from jaxdp.core.cancellation import sum_rewards
 from jaxdp.core.checks import Checks, Input, is_traced, keep_possible, namespace, sum_tolerance
-from jaxdp.core.reductions import roundoff
+from jaxdp.core.reductions import roundoff, top
 
 _TWO_DIGITS = 0.005 + 1e-6
 """The most that a probability with two printed decimals is off."""
@@ -250,7 +250,7 @@ def _available(
     if pay_terminal:  # Its reward counts, so -inf there is no mere placeholder.
         mask = mask | (terminal & ~mask.any(-1))[:, None]
     available = find_allowed(rows, given._replace(mask=mask))
-    has_action = available.any(-1)
+    has_action = top(available.T) if is_traced(available) else available.any(-1)
     causes = "rewards of -inf" if wording.mask is None else f"{wording.mask} or rewards of -inf"
     checks.require(
         has_action if pay_terminal else has_action | terminal,

@@ -58,11 +58,6 @@ def batch_like(flag: Array, tree: T) -> T:
     return select(flag, tree, tree)
 
 
-def once(tree: T) -> T:
-    """The same arrays, computed once. XLA would compute a cheap one again for each use of it."""
-    return jax.tree.map(lambda x: lax.optimization_barrier(x) if is_traced(x) else x, tree)
-
-
 def when(flag: Array | bool, compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` in the lanes where `flag` holds. Costs nothing if it holds in none.
 

@@ -7,18 +7,18 @@ states each. A large model's search that is still going on after a while is fini
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxdp.core.control import repeat
-from jaxdp.core.reductions import anywhere, first_best, peak, top
+from jaxdp.core.reductions import anywhere, first_best, peak, pick, top
 from jaxdp.fast.choice import LARGE_STATES, sweeps_worth_a_search
 from jaxdp.linear.system import arriving
 from jaxdp.models.ordered import fixed_point, pass_in_order
 from jaxdp.models.transitions import can_list, knows_rows, list_successors
 from jaxdp.textbook.model import MDP
 from jaxdp.unstable import host
+from jaxdp.unstable.fusion import once
 
 T = TypeVar("T")
 
@@ -99,8 +99,7 @@ def attract(mdp: MDP, weights: Array, goal: Array, targets: Array | bool, active
         return take(chances(tables, reached), tables[3], reached, action)
 
     def grow(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        table = chances((mdp, weights, goal), state[0])
-        table = jax.lax.optimization_barrier(table)  # Or XLA computes it again for each use.
+        table = once(chances((mdp, weights, goal), state[0]))
         least = peak(top(table)) / _LIKELY
         found, tables = take(table, least, *state[:2]), (mdp, weights, goal, least)
         found = pass_in_order(take_in_order, tables, *found, least > 0, mdp.num_states)[:2]
@@ -123,11 +122,12 @@ def almost_surely(
 ) -> tuple[Array, Reach]:
     """Where a goal can be met with probability 1, and the actions that keep that possible."""
 
-    def narrow(_: Array, state: tuple[Array, Reach, Array]) -> tuple[Array, Reach, Array]:
-        kept, reach, live = state
-        kept = closed(mdp, kept & reach.states[None], live, targets)
+    def narrow(n: Array, state: tuple[Array, Reach, Array]) -> tuple[Array, Reach, Array]:
+        kept, _, live = state
         reach = attract(mdp, kept, goal, targets, live)
-        return kept, reach, anywhere(top(kept) & ~reach.states)
+        kept = closed(mdp, kept & reach.states[None], live, targets)
+        # If a step of the way that was found risks a state with no way, another must be found.
+        return kept, reach, anywhere(reach.states & ~targets & ~pick(kept, reach.action))
 
     everywhere = Reach(jnp.ones_like(targets), jnp.zeros(targets.shape, jnp.int32))
     return repeat(lambda _, state: state[2], narrow, (actions, everywhere, active))[:2]

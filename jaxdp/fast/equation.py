@@ -20,6 +20,7 @@ from jaxdp.textbook.bellman import Bellman
 from jaxdp.textbook.chain import Solved, System
 from jaxdp.textbook.model import MDP
 from jaxdp.textbook.rules import Maximum
+from jaxdp.unstable.fusion import once
 
 
 def finite_guess(guess: Array, mdp: MDP) -> Array:
@@ -76,8 +77,14 @@ class FastBellman(Bellman):
 
     def backup(self, value: Array, times: Array | int = 1) -> Array:
         if not isinstance(self.rule, Maximum):  # The kernels have the maximum built in.
-            return super().backup(value, times)
-        return capabilities.backups(self.mdp, value, self.discount.gamma, times)
+            return once(super().backup(value, times))
+        return once(capabilities.backups(self.mdp, value, self.discount.gamma, times))
+
+    def advantages(self, value: Array) -> Array:
+        return once(super().advantages(value))
+
+    def rounding(self, value: Array) -> Array:
+        return once(super().rounding(value))
 
     def relax(self, value: Array, passes: Array | int) -> Array:
         """As `backup`, but in place where the model can, which gains on values below the answer."""
@@ -88,7 +95,7 @@ class FastBellman(Bellman):
     def read_q(self, read: Callable[..., Any], value: Array | None, *own: Array) -> Any:
         """`read(q(value), terminal, *own)`, for which a large model never holds all of `q`."""
         mdp = self.mdp
-        return capabilities.read_q(mdp, read, value, self.discount.gamma, mdp.terminal, *own)
+        return once(capabilities.read_q(mdp, read, value, self.discount.gamma, mdp.terminal, *own))
 
     def solve(self, system: System, guess: Array | None, enough: Array | float) -> Solved:
         return solve_system(system, guess, enough=enough, active=self.active)

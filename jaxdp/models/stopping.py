@@ -60,11 +60,19 @@ class Stoppable(View):
     def largest(self, value: Array) -> Array:
         return _with_stop(self.mdp.largest(value), -jnp.inf)
 
+    def _going_on(self, value: Array, gamma: Array) -> Array:
+        """`q` of the actions other than "stop"."""
+        mdp = self.mdp
+        return self.rewards[:-1] + gamma * ((1 - mdp.ending) * value[None] + mdp.drift(value))
+
     def _q(self, value: Array, gamma: Array) -> Array:
-        return self.rewards + gamma * ((1 - self.ending) * value[None] + self.drift(value))
+        return jnp.concatenate([self._going_on(value, gamma), self.rewards[-1:]])
 
     def _backups(self, value: Array, gamma: Array, count: Array | int) -> Array:
-        return lax.fori_loop(0, count, lambda _, v: top(self._q(v, gamma)), value)
+        def back_up(_: Array, value: Array) -> Array:
+            return jnp.maximum(top(self._going_on(value, gamma)), self.rewards[-1])
+
+        return lax.fori_loop(0, count, back_up, value)
 
     def q(self, value: Array, gamma: Array) -> Array:
         return _either(

@@ -19,12 +19,12 @@ from jaxdp.core.checks import (
     namespace,
     sum_tolerance,
 )
-from jaxdp.core.control import once
 from jaxdp.core.reductions import first, pick, top, total
 from jaxdp.core.solution import Solution
 from jaxdp.textbook.algorithms import MOST_ITERATIONS
 from jaxdp.textbook.model import MDP
 from jaxdp.textbook.rules import ActionRule, LogSumExp, Maximum, Mean, NextStateRule
+from jaxdp.unstable.fusion import once
 
 
 class Sized(Protocol):
@@ -148,7 +148,7 @@ def check_choices(
             ),
         )
         action = xp.where(exists & ~terminal, policy, 0).astype(np.int32)
-        action = xp.where(terminal | ~exists, spare.astype(np.int32), action)
+        action = once(xp.where(terminal | ~exists, spare.astype(np.int32), action))
         checks.require(
             by_action[action, np.arange(mdp.num_states)] if xp is np else pick(by_action, action),
             lambda *at: f"{name} takes action {action[at]} {place(*at)}, where it is unavailable",
@@ -180,7 +180,7 @@ def check_choices(
     )
     actions = np.arange(num_actions, dtype=spare.dtype).reshape(-1, *(1,) * spare.ndim)
     chance, is_spare = keep_possible(chance, chance / mass[None]), actions == spare[None]
-    return xp.moveaxis(xp.where(terminal[None], is_spare.astype(mdp.dtype), chance), 0, -1)
+    return xp.moveaxis(once(xp.where(terminal[None], is_spare.astype(mdp.dtype), chance)), 0, -1)
 
 
 def _from_dict(name: str, policy: Mapping[Any, Any], terminal: Input, mdp: MDP) -> Input:

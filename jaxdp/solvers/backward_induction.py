@@ -15,7 +15,7 @@ from jaxdp.certificate import statewise, ties
 from jaxdp.certificate.stall import NEGLIGIBLE
 from jaxdp.certificate.statewise import Errors
 from jaxdp.core.checks import Checks, Input, check_memory, is_traced, on_device
-from jaxdp.core.control import once, when
+from jaxdp.core.control import when
 from jaxdp.core.discount import Discount
 from jaxdp.core.reductions import (
     UNROLL,
@@ -35,6 +35,7 @@ from jaxdp.models.rewarded import rewarded, with_bonus
 from jaxdp.models.sparse import SparseMDP
 from jaxdp.solvers import harness
 from jaxdp.solvers.arguments import check_rule, check_values
+from jaxdp.solvers.certifying import reads_proof
 from jaxdp.solvers.harness import Point
 from jaxdp.solvers.periods import Models, Periods
 from jaxdp.textbook.bellman import Bellman
@@ -43,6 +44,7 @@ from jaxdp.textbook.chain import Chain, follow
 from jaxdp.textbook.rules import ActionRule, Maximum, Mean
 from jaxdp.textbook.stop import ACCURACY, POLICY_LOSS, Tolerance
 from jaxdp.unstable.compiling import compiled
+from jaxdp.unstable.fusion import once
 from jaxdp.unstable.on_demand import Branches, Rarity
 
 _FEW_ACTIONS = 3
@@ -209,8 +211,7 @@ class _FiniteHorizon(harness.Criterion):
 
     def __call__(self, branches: Branches, problem: _Problem) -> Solution:
         solution, sizes, is_unproven = _plan(problem, all_periods=self.all_periods)
-        wanted = branches.wanted
-        if not (wanted.status or wanted.converged or wanted.error_bound):
+        if not reads_proof(branches.wanted):
             return solution
         again = functools.partial(_plan_with_errors, problem, sizes, all_periods=self.all_periods)
         rarity = Rarity.COMMON if is_single(solution.value) else Rarity.OCCASIONAL

@@ -29,6 +29,11 @@ from jaxdp.unstable.compiling import compiled
 from jaxdp.unstable.on_demand import Branches, Rarity
 
 
+def reads_proof(wanted: Solution) -> bool:
+    """Whether a caller who reads these fields needs to know how good the answer is."""
+    return bool(wanted.status or wanted.converged or wanted.error_bound)
+
+
 def certify(
     branches: Branches, method: Method, problem: Problem, progress: Progress, may_be_long: bool
 ) -> Solution:
@@ -43,9 +48,12 @@ def certify(
     picks_actions = problem.policy is None and problem.rule.policy_ndim == 1
     if picks_actions and branches.wanted.policy and not method.algorithm.is_exact:
         progress = improve(Rarity.OCCASIONAL, progress.needs.exact_ties, _settle_ties)
-    if problem.episodes is not None:
+    needs_proof = reads_proof(branches.wanted)
+    if problem.episodes is not None and (needs_proof or branches.wanted.policy):
         progress = undiscounted.choose_policy(branches, problem, progress)
-    solution = _bound_each_state(branches, problem, progress, may_be_long)
+    solution = progress.solution
+    if needs_proof:
+        solution = _bound_each_state(branches, problem, progress, may_be_long)
     return solution if problem.episodes is None else undiscounted.restore(problem, solution)
 
 

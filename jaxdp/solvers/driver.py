@@ -80,6 +80,8 @@ class DiscountedReward(harness.Criterion):
         if self.may_be_near_one:
             problem = undiscounted.prepare(branches, method.algorithm, problem, self.may_gain)
         progress = iterating.iterate(branches, method, problem, self.history_rows)
+        if self.may_gain:  # Beside infinite values, the others are NaN unless they are proven.
+            branches.wanted = dataclasses.replace(branches.wanted, converged=True)
         return certifying.certify(branches, method, problem, progress, self.may_be_long)
 
     def _specialise(self, problem: Problem) -> Problem:

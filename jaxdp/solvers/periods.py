@@ -11,7 +11,6 @@ from jax import Array, lax
 
 from jaxdp.builders.arguments import check_model
 from jaxdp.core.checks import Checks, Input, as_array, check_count, check_shape, is_traced
-from jaxdp.core.control import once
 from jaxdp.core.pytrees import STATIC, model
 from jaxdp.models import capabilities
 from jaxdp.solvers.arguments import check_choices, check_policy
@@ -117,7 +116,7 @@ class Periods:
         mdp, checks, policy = self.model(t), Checks(), self._policy(t)
         if policy is not None:
             policy = policy.T if self.is_checked else check_policy(checks, "policy", policy, mdp)
-        return mdp, once(policy), jnp.asarray(mdp.valid & checks.valid)
+        return mdp, policy, jnp.asarray(mdp.valid & checks.valid)
 
     def _policy(self, t: Input) -> Any:
         if self.policies is None:
