@@ -140,8 +140,9 @@ def choose(
             "sweeps as pay, and a linear solve takes over if gamma makes them slow."
         )
         # A model that mixes well is done in four turns of four sweeps. On an accelerator a test
-        # takes as long as eight sweeps of a model this large.
-        schedule = Schedule(4, 4, 20) if is_cpu() else Schedule(8, 8, 8)
+        # waits for the host, so the turns are longer, unless long rows make that a waste.
+        turn = 8 if mdp.row_length >= _LONG_ROWS else 12
+        schedule = Schedule(4, 4, 20) if is_cpu() else Schedule(turn, turn, turn)
         return Method(Adaptive(patience), schedule, fallback, "adaptive policy iteration", reason)
 
     reason = (
