@@ -120,6 +120,7 @@ def test_keys_can_be_an_axis_and_a_column(make):
 
 
 @pytest.mark.parametrize("count", [7, 36])
+@pytest.mark.usefixtures("on_cpu")
 def test_a_chunk_holds_its_seed_fixed_if_that_costs_no_lanes(count):
     def fn(seed, x):
         # A loop over this much memory makes chunks of 8.

@@ -211,7 +211,7 @@ def untried() -> Figures:
 
 
 _ROWS = [
-    [Row("random-sparse", "solve", 1.4, 0.85, 0.8)],
+    [Row("random-sparse", "solve", 1.3, 0.75, 0.75)],
     [Row("dense", "solve", 4.6, 1.6, 0.55)],
     [Row("sweep-seeds", "solve", 0.5, 0.1, 0.1)],
     [
