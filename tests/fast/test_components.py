@@ -59,6 +59,7 @@ def check_optimal(solution, gamma):
 
 
 @pytest.mark.parametrize("gamma", [0.99, pytest.param(1.0, marks=pytest.mark.exhaustive)])
+@pytest.mark.usefixtures("on_cpu")
 def test_one_pass_solves_it(gamma):
     solution = jaxdp.solve(build(), gamma)
     check_optimal(solution, gamma)
