@@ -150,7 +150,7 @@ class _Value(NamedTuple):
 
     def q(self, bellman: Bellman) -> tuple[Array, Array | None]:
         """The action values one period earlier, and the states that are lost there."""
-        q = bellman.q(self.finite)
+        q = once(bellman.q(self.finite))
         if self.is_lost is None:
             return q, None
         safe = jnp.where(self.barred(bellman), -jnp.inf, q)
