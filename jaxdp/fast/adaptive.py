@@ -125,10 +125,13 @@ def _sweep_policy(bellman: Bellman, known: _Memory, pace: Pace) -> tuple[Array, 
         spread = _spread(bellman, *peaks(previous - value, value - previous))
         return value, spread, sweeps + 2 * pairs
 
+    start = known.ahead, jnp.full_like(known.spread, jnp.inf), jnp.int32(0)
+    if isinstance(pairs, int):  # On an accelerator, one more test would be one more wait.
+        return advance(start[2], start)[::2]
     value, _, sweeps = repeat(
         lambda _, state: bellman.active & (state[1] >= goal) & (state[2] < _SWEEPS_A_POLICY),
         advance,
-        (known.ahead, jnp.full_like(known.spread, jnp.inf), jnp.int32(0)),
+        start,
     )
     return value, sweeps
 

@@ -80,10 +80,10 @@ class FastBellman(Bellman):
             return once(super().backup(value, times))
         return once(capabilities.backups(self.mdp, value, self.discount.gamma, times))
 
-    def advantages(self, value: Array) -> Array:
+    def advantages(self, value: Array) -> Array:  # type: ignore[override]
         return once(super().advantages(value))
 
-    def rounding(self, value: Array) -> Array:
+    def rounding(self, value: Array) -> Array:  # type: ignore[override]
         return once(super().rounding(value))
 
     def relax(self, value: Array, passes: Array | int) -> Array:

@@ -31,6 +31,9 @@ _WILD = 1024
 def iterate(branches: Branches, method: Method, problem: Problem, history_rows: int) -> Progress:
     """Run the method's algorithm, and if that gives up, its fallback."""
     progress = _run_algorithm(method, problem, history_rows=history_rows)
+    if branches.held is None:  # These reach the host together with the needs, in one wait.
+        progress.solution.status.copy_to_host_async()
+        progress.solution.converged.copy_to_host_async()
     if method.fallback is None:
         return progress
     go_on = lambda: _run_fallback(method, problem, progress)  # noqa: E731

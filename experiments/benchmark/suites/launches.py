@@ -211,8 +211,8 @@ def untried() -> Figures:
 
 
 _ROWS = [
-    [Row("random-sparse", "solve", 1.3, 0.75, 0.75)],
-    [Row("dense", "solve", 4.6, 1.6, 0.55)],
+    [Row("random-sparse", "solve", 0.8, 0.75, 0.75)],
+    [Row("dense", "solve", 3.3, 1.6, 0.55)],
     [Row("sweep-seeds", "solve", 0.5, 0.1, 0.1)],
     [
         Row("sweep-mid", "sweep", 0.31, 0.05, 0.08),
