@@ -129,8 +129,8 @@ def operator_mdp(
     given, is_dead = end_rows(dead_ends, _Summed(terms), given)
     _check_faults(checks, given, faults, describe)
     advice = (
-        ". Leave the discount out of expect, since the solver applies it. If what a row lacks is its "
-        "chance of ending, pass may_end=True"
+        ". Leave the discount out of expect, since the solver applies it. If what a row lacks is "
+        "its chance of ending, pass may_end=True"
     )
     rows = check_rows(
         checks,

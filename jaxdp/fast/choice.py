@@ -54,7 +54,8 @@ _MOST_ORDERED_WORK = 2**21
 """Ordering costs about as much as thirty sweeps. Beyond this, only a long horizon is worth it."""
 _FEW_ACTIONS = 4
 """With so few actions and no chance, a backup is as quick as picking and sweeping a policy.
-Over a longer horizon the policy's sweeps are still better, as they soon tell when to give up."""
+Backups then finish within a brief horizon, or in S steps if episodes end. Otherwise the policy's
+sweeps are better, as they soon tell when to give up."""
 _LONG_ROWS = 16
 """With this many successors a model mixes in a few sweeps, and a test costs little beside them."""
 
@@ -81,6 +82,7 @@ def choose(
     asked: Algorithm | Method | None = None,
     *,
     is_brief: bool = False,
+    is_episodic: bool = False,
     has_tol: bool = False,
     lanes: Any = None,
 ) -> Method:
@@ -91,6 +93,7 @@ def choose(
         rule: the rule over actions.
         asked: the algorithm, or the whole method, if the caller has named one.
         is_brief: whether the discount is `Brief`, so that nothing need take over from sweeps.
+        is_episodic: whether gamma is known to be at or near 1.
         has_tol: whether the caller has given a `tol`.
         lanes: under `vmap`, the model with True for each array that the lanes do not share.
     """
@@ -126,7 +129,8 @@ def choose(
 
     side = math.isqrt(states)  # Values take this many sweeps to cross a grid.
     patience, fallback = (None, None) if is_brief else (sweeps_worth_a_solve(mdp), fallback)
-    is_lean = mdp.num_actions <= (_FEW_ACTIONS if is_brief and mdp.row_length == 1 else 1)
+    is_soon_done = is_brief or (is_episodic and states <= LARGE_STATES)
+    is_lean = mdp.num_actions <= (_FEW_ACTIONS if is_soon_done and mdp.row_length == 1 else 1)
     skips_work = is_hard and not is_lean and capabilities.stores_policies(mdp)
     shares_work = lanes is not None and capabilities.backs_up_in_lanes(mdp, lanes)
     if (

@@ -57,9 +57,12 @@ class Relaxation(Algorithm):
         return jnp.where(bellman.mdp.terminal | ~bellman.mdp.has_end, 0, worst)
 
     def step(self, bellman: "FastBellman", old: Iterate, pace: Pace) -> Step:  # type: ignore[override]
-        value = bellman.relax(old.value, pace.sweeps)
+        # One plain backup follows the passes, and bounds the next one as in `ValueIteration`.
+        previous = bellman.relax(old.value, pace.sweeps)
+        value = bellman.backup(previous)
         is_slow = self.patience is not None and pace.sweeps_so_far + pace.sweeps > self.patience
-        return Step(Iterate(value), bellman.backup(value) - value, pace.sweeps, is_last=is_slow)
+        moved = value - previous
+        return Step(Iterate(value), bellman.discount.gamma * moved, pace.sweeps + 1, moved, is_slow)
 
     def limit(self, bellman: Bellman) -> int:
         return MOST_ITERATIONS  # It stalls or gives up long before.

@@ -74,6 +74,7 @@ class DiscountedReward(harness.Criterion):
             problem.rule,
             problem.algorithm,
             is_brief=isinstance(problem.discount, choice.Brief),
+            is_episodic=self.may_be_near_one and problem.near_one is None,
             has_tol=problem.tol is not None,
             lanes=branches.varies and branches.varies[0].mdp,
         )
