@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxdp.builders.arguments import check_not_empty, check_switch
 from jaxdp.builders.dead_ends import end_rows, mark
-from jaxdp.builders.rows import Given, Padded, Wording, check_rows, table_fields
+from jaxdp.builders.rows import Given, Padded, Wording, check_rows
 from jaxdp.builders.steps import Names
 from jaxdp.core.checks import (
     MAX_STATES,
@@ -144,10 +144,8 @@ def operator_mdp(
         sums = (mass + rows.ending).reshape(rewards.shape)
     xp, is_whole = namespace(sums), sums > 1 / 2  # Only a row that is not used can be far from 1.
     scale = xp.where(is_whole, 1 / xp.where(is_whole, sums, 1), 0)
-    fields = table_fields(rows) | {"start": start, "valid": checks.valid, "scale": scale}
-    return mark(
-        on_device(OperatorMDP(**fields, operator=operator, terms=terms, work=work)), is_dead
-    )
+    tables = start, rows.terminal, checks.valid, rows.rewards, rows.ending
+    return mark(on_device(OperatorMDP(*tables, operator, scale, terms, work)), is_dead)
 
 
 class _Summed(Padded):

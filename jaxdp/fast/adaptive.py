@@ -73,7 +73,7 @@ class Adaptive(Algorithm):
         read = functools.partial(_improve, bellman, known.turn)
         ahead, kept, greedy, trial = bellman.read_q(read, value, known.trial)
         fall, rise, gain = peaks(value - ahead, ahead - value, ahead - kept)
-        spread = _spread(bellman, fall, rise)
+        spread = measure_spread(bellman, fall, rise)
         is_settled = gain <= _SETTLED_SHARE * spread
 
         # At the pace of this turn, would the sweeps end sooner than a linear solve?
@@ -103,7 +103,7 @@ def _improve(
     return rule.best(q, terminal), rule.earned(q, policy, terminal), greedy, trial
 
 
-def _spread(bellman: Bellman, fall: Array, rise: Array) -> Array:
+def measure_spread(bellman: Bellman, fall: Array, rise: Array) -> Array:
     """The size of a change. With no end, the bound extrapolates any common part of it."""
     return jnp.where(bellman.mdp.has_end, jnp.maximum(fall, rise), (fall + rise) / 2)
 
@@ -122,7 +122,7 @@ def _sweep_policy(bellman: Bellman, known: _Memory, pace: Pace) -> tuple[Array, 
         value, _, sweeps = state
         is_fixed = isinstance(pairs, int)
         previous, value = lax.fori_loop(0, pairs, sweep_twice, (value, value), unroll=is_fixed)
-        spread = _spread(bellman, *peaks(previous - value, value - previous))
+        spread = measure_spread(bellman, *peaks(previous - value, value - previous))
         return value, spread, sweeps + 2 * pairs
 
     start = known.ahead, jnp.full_like(known.spread, jnp.inf), jnp.int32(0)

@@ -17,6 +17,7 @@ from jaxdp.core.device import is_cpu
 from jaxdp.core.discount import Discount
 from jaxdp.core.pytrees import STATIC, model
 from jaxdp.fast.adaptive import Adaptive, LookAhead
+from jaxdp.fast.extrapolation import Extrapolation
 from jaxdp.fast.in_place import ByComponents, Relaxation
 from jaxdp.linear import elimination
 from jaxdp.linear.iterative import solve_by_rounds
@@ -153,6 +154,10 @@ def choose(
         "a sweep under one policy would be no faster than a backup of all actions. Policy "
         "iteration takes over if gamma makes the backups slow."
     )
+    if mdp.row_length >= _LONG_ROWS and not skips_work:
+        # The first turn lets the quick parts of the error fade, and a jump needs two changes.
+        schedule, name = Schedule(4, 3, 256), "extrapolated value iteration"
+        return Method(Extrapolation(patience), fixed or schedule, fallback, name, reason)
     first = min(max(side, 16), 64)
     schedule = Schedule(5, 5, 256) if mdp.row_length >= _LONG_ROWS else Schedule(first, 16, 256)
     name = (

@@ -7,7 +7,7 @@ from typing import Any
 import chex
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxdp.core.control import when
 from jaxdp.core.pytrees import model
@@ -77,7 +77,7 @@ class FastBellman(Bellman):
 
     def backup(self, value: Array, times: Array | int = 1) -> Array:
         if not isinstance(self.rule, Maximum):  # The kernels have the maximum built in.
-            return once(super().backup(value, times))
+            return once(lax.fori_loop(0, times, lambda _, v: self.best(once(self.q(v))), value))
         return once(capabilities.backups(self.mdp, value, self.discount.gamma, times))
 
     def advantages(self, value: Array) -> Array:  # type: ignore[override]

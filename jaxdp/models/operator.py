@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxdp.core.pytrees import STATIC, model
 from jaxdp.core.reductions import peaks, roundoff
-from jaxdp.models.base import Table
+from jaxdp.textbook.model import MDP
 from jaxdp.unstable.tracing import Traced
 
 _FEW_ACTIONS = 4
@@ -31,9 +31,16 @@ class Operator:
 
 
 @model
-class OperatorMDP(Table):
-    """See `operator_mdp`."""
+class OperatorMDP(MDP):
+    """See `operator_mdp`. Its tables lie as the operator's results do, with the actions last."""
 
+    start: Array
+    terminal: Array
+    valid: Array
+    paid: Array
+    """`[S, A]`, the rewards."""
+    done: Array | None
+    """`[S, A]`, the chance of ending, if a row may lack any."""
     operator: Operator
     scale: Array
     """`[*states, A]`, the factors that make the rows sum to 1. An axis along which the operator
@@ -42,21 +49,28 @@ class OperatorMDP(Table):
     """The most roundings in one result of the operator."""
     work: int = dataclasses.field(metadata=STATIC)
 
-    stores_policies = False
+    @property
+    def rewards(self) -> Array:
+        return self.paid.T
+
+    @property
+    def ending(self) -> Array:
+        done = jnp.zeros_like(self.paid) if self.done is None else self.done
+        return jnp.where(self.terminal[:, None], 1, done).T
 
     @property
     def relative_error(self) -> float:
         return (2 * self.terms + 8) * roundoff(self.start)
 
     def _means(self, value: Array) -> Array:
-        """`[A, S]`. Those of terminal states and unavailable actions are any finite numbers."""
-        return (self.scale * self.operator(value)).reshape(self.num_states, -1).T
+        """`[S, A]`. Those of terminal states and unavailable actions are any finite numbers."""
+        return (self.scale * self.operator(value)).reshape(self.num_states, -1)
 
     def q(self, value: Array, gamma: Array) -> Array:
-        return self.rewards + jnp.where(self.terminal, 0, gamma)[None] * self._means(value)
+        return (self.paid + jnp.where(self.terminal, 0, gamma)[:, None] * self._means(value)).T
 
     def expect(self, value: Array) -> Array:
-        return jnp.where(self.available & ~self.terminal[None], self._means(value), 0)
+        return jnp.where(self.available & ~self.terminal[None], self._means(value).T, 0)
 
     def drift(self, value: Array, through: Callable[[Array], Array] = jnp.positive) -> Array:
         # What all values share changes no difference, so it is kept out of the rounding. That
