@@ -113,25 +113,25 @@ def map_tiles(
 
     def take(places: Sequence[Array]) -> list[Any]:
         chosen = (tuple(itertools.compress(places, varies)) for varies in batch.varies)
-        return [x[at] if at else x for x, at in zip(arguments, chosen, strict=True)]
+        return [_look_up(x, at) if at else x for x, at in zip(arguments, chosen, strict=True)]
 
-    def run_group(first: Array) -> list[Any]:
-        fixed = jnp.unravel_index(jnp.minimum(first, batch.total - 1), batch.sizes)[:fixed_axes]
-        others = jnp.unravel_index(np.arange(group, dtype=np.int32), batch.sizes[fixed_axes:])
-        return side_by_side(*take((*fixed, *others)))
+    def run_tile(places: Sequence[Array]) -> list[Any]:
+        if fixed_axes and len(places[0]) > group:
+            fixed = [each[::group] for each in places[:fixed_axes]]
+            others = np.unravel_index(np.arange(group, dtype=np.int32), batch.sizes[fixed_axes:])
+            groups = jax.vmap(lambda fixed: side_by_side(*take((*fixed, *others))))(fixed)
+            return [lax.collapse(x, 0, 2) for x in groups]
+        if len(places[0]) == 1:  # A lane that is alone needs no `vmap`, and runs faster without.
+            return [jnp.asarray(x)[None] for x in one_lane(*take([each[0] for each in places]))]
+        return side_by_side(*take((*(x[0] for x in places[:fixed_axes]), *places[fixed_axes:])))
 
-    def run_tile(numbers: Array) -> list[Any]:
-        if fixed_axes and len(numbers) > group:
-            return [lax.collapse(x, 0, 2) for x in jax.vmap(run_group)(numbers[::group])]
-        if len(numbers) == 1:  # A lane that is alone needs no `vmap`, and runs faster without.
-            places = jnp.unravel_index(jnp.minimum(numbers[0], batch.total - 1), batch.sizes)
-            return [jnp.asarray(x)[None] for x in one_lane(*take(places))]
-        # Places beyond the end are filled with copies of the last lane.
-        places = jnp.unravel_index(jnp.minimum(numbers, batch.total - 1), batch.sizes)
-        places = (*(each[0] for each in places[:fixed_axes]), *places[fixed_axes:])
-        return side_by_side(*take(places))
+    # Places beyond the end are filled with copies of the last lane.
+    return lax.map(run_tile, jnp.unravel_index(jnp.minimum(tiles, batch.total - 1), batch.sizes))
 
-    return lax.map(run_tile, jnp.asarray(tiles))
+
+def _look_up(array: Any, places: tuple[Array, ...]) -> Array:
+    """`array[places]`, without the checks that XLA would repeat in each kernel that reads it."""
+    return jnp.asarray(array).at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def map_lanes(

@@ -49,15 +49,28 @@ class _Memory(NamedTuple):
 
 
 @model
-class Adaptive(Algorithm):
-    """Gives each policy as many sweeps as pay, and gives up once they are too slow to finish."""
+class Sweeper(Algorithm):
+    """An algorithm that sweeps for a while, and then gives up so that a linear solve takes over."""
 
     patience: int | None = dataclasses.field(metadata=STATIC)
     """It gives up after this many sweeps at the latest, or if this is None, never."""
-    solve_sweeps: Array | None = None
-    """What a linear solve has been seen to cost, if one has been made."""
 
     is_synchronous = True
+
+    def is_out_of_patience(self, sweeps: Array) -> Array | bool:
+        """Whether this many sweeps are too many."""
+        return self.patience is not None and sweeps > self.patience
+
+    def limit(self, bellman: Bellman) -> int:
+        return MOST_ITERATIONS  # It stalls or gives up long before.
+
+
+@model
+class Adaptive(Sweeper):
+    """Gives each policy as many sweeps as pay, and gives up once they are too slow to finish."""
+
+    solve_sweeps: Array | None = None
+    """What a linear solve has been seen to cost, if one has been made."""
 
     def start(self, bellman: "FastBellman", given: Iterate) -> Iterate:  # type: ignore[override]
         def read(q: Array, terminal: Array) -> tuple[Array, Array]:
@@ -82,13 +95,10 @@ class Adaptive(Algorithm):
         if self.solve_sweeps is not None:
             is_final = gain <= TIE_ROUNDINGS * roundoff(gain) * norm(ahead)
             is_slow &= is_final | (known.sweeps >= _DEAR_SOLVES * self.solve_sweeps)
-        gives_up = self.patience is not None and is_slow | (known.sweeps > self.patience)
+        gives_up = self.patience is not None and is_slow | self.is_out_of_patience(known.sweeps)
 
         memory = _Memory(trial, ahead, spread, known.turn + 1, known.sweeps + sweeps, is_settled)
         return Step(Iterate(value, greedy, memory), ahead - value, sweeps + 1, is_last=gives_up)
-
-    def limit(self, bellman: Bellman) -> int:
-        return MOST_ITERATIONS  # It stalls or gives up long before.
 
 
 def _improve(

@@ -1,31 +1,24 @@
 """Value iteration that jumps to where its changes are heading."""
 
-import dataclasses
-
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdp.core.control import select
-from jaxdp.core.pytrees import STATIC, model
+from jaxdp.core.pytrees import model
 from jaxdp.core.reductions import peaks
-from jaxdp.fast.adaptive import measure_spread
-from jaxdp.textbook.algorithms import MOST_ITERATIONS, Algorithm, Iterate, Pace, Step
+from jaxdp.fast.adaptive import Sweeper, measure_spread
+from jaxdp.textbook.algorithms import Iterate, Pace, Step
 from jaxdp.textbook.bellman import Bellman
 
 
 @model
-class Extrapolation(Algorithm):
+class Extrapolation(Sweeper):
     """Turns of backups, each followed by a jump that is kept only if it helps (Aitken, 1926).
 
     After a few backups, each change is often the one before it times some rate, such as gamma times
     the persistence of the slowest shock. All later changes then add up to `rate / (1 - rate)` times
     the last. Adding that at once leaves only the parts of the error that fade faster.
     """
-
-    patience: int | None = dataclasses.field(metadata=STATIC)
-    """After this many backups it gives up, so that policy iteration can take over."""
-
-    is_synchronous = True
 
     def step(self, bellman: Bellman, old: Iterate, pace: Pace) -> Step:
         def back_up(_: Array, recent: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -46,8 +39,5 @@ class Extrapolation(Algorithm):
         # Near gamma 1, a value that has jumped too high may never come down.
         helps &= ~bellman.discount.is_near_one
         value, moved = select(helps, (landed, landed - jump), (value, moved))
-        is_slow = self.patience is not None and pace.sweeps_so_far + pace.sweeps > self.patience
+        is_slow = self.is_out_of_patience(pace.sweeps_so_far + pace.sweeps)
         return Step(Iterate(value), gamma * moved, pace.sweeps + 1, moved, is_slow)
-
-    def limit(self, bellman: Bellman) -> int:
-        return MOST_ITERATIONS  # It stalls or gives up long before.

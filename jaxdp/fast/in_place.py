@@ -8,9 +8,10 @@ from jax import Array, lax
 
 from jaxdp.core.pytrees import STATIC, model
 from jaxdp.core.reductions import norm, peak
+from jaxdp.fast.adaptive import Sweeper
 from jaxdp.models import capabilities
 from jaxdp.models.ordered import pass_in_order
-from jaxdp.textbook.algorithms import MOST_ITERATIONS, Algorithm, Iterate, Pace, Step
+from jaxdp.textbook.algorithms import Algorithm, Iterate, Pace, Step
 from jaxdp.textbook.bellman import Bellman
 
 if TYPE_CHECKING:
@@ -40,13 +41,8 @@ class GaussSeidel(Algorithm):
 
 
 @model
-class Relaxation(Algorithm):
+class Relaxation(Sweeper):
     """Turns of the model's own fastest kind of pass. On a grid that is in red-black order."""
-
-    patience: int | None = dataclasses.field(metadata=STATIC)
-    """After this many passes it gives up, so that policy iteration can take over."""
-
-    is_synchronous = True
 
     def guess(self, bellman: Bellman) -> Array | None:
         if not capabilities.relaxes_in_place(bellman.mdp):
@@ -60,12 +56,9 @@ class Relaxation(Algorithm):
         # One plain backup follows the passes, and bounds the next one as in `ValueIteration`.
         previous = bellman.relax(old.value, pace.sweeps)
         value = bellman.backup(previous)
-        is_slow = self.patience is not None and pace.sweeps_so_far + pace.sweeps > self.patience
+        is_slow = self.is_out_of_patience(pace.sweeps_so_far + pace.sweeps)
         moved = value - previous
         return Step(Iterate(value), bellman.discount.gamma * moved, pace.sweeps + 1, moved, is_slow)
-
-    def limit(self, bellman: Bellman) -> int:
-        return MOST_ITERATIONS  # It stalls or gives up long before.
 
 
 @model

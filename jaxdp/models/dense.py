@@ -18,9 +18,10 @@ from jaxdp.models.transitions import Outcomes, outcomes
 from jaxdp.textbook.chain import Chain
 from jaxdp.textbook.model import MDP
 from jaxdp.unstable.compiling import compiled
+from jaxdp.unstable.fusion import once
 
-_FEW_ACTIONS = 8
-"""With no more, gathering a policy's rows costs a good part of the backups that it saves."""
+_MOST_BACKED_UP_IN_LANES = 8
+"""With no more actions, gathering a policy's rows costs much of the backups that it saves."""
 
 
 @model
@@ -70,7 +71,7 @@ class DenseMDP(Table):
 
     def backs_up_in_lanes(self, varies: Any) -> bool:
         # A shared matrix makes one product for all lanes, where each policy needs its own rows.
-        return not varies.matrix or self.num_actions <= _FEW_ACTIONS
+        return not varies.matrix or self.num_actions <= _MOST_BACKED_UP_IN_LANES
 
     def restrict(self, action: Array) -> MDP:
         if self.num_actions == 1:
@@ -84,15 +85,16 @@ class DenseMDP(Table):
 
     def blend(self, policy: Array) -> MDP:
         chain = Chain(self, policy)
+        rewards, errors = once((chain.rewards, chain.reward_errors))
         # Each entry is one more sum, which rounds as that many more entries would.
         nonzero = jnp.minimum(self.num_actions * self.most_nonzero, self.num_states)
         return dataclasses.replace(
             self.for_solvers(),
             matrix=_blend_rows(policy, self.transitions),
             most_nonzero=nonzero + self.num_actions,
-            rewards=chain.rewards,
-            reward_error=chain.reward_error,
-            row_errors=chain.row_errors,
+            rewards=rewards,
+            reward_error=errors.max(),
+            row_errors=errors,
             done=None if self.done is None else chain.ending,
         )
 

@@ -12,7 +12,7 @@ from jaxdp.core.reductions import peaks, roundoff
 from jaxdp.textbook.model import MDP
 from jaxdp.unstable.tracing import Traced
 
-_FEW_ACTIONS = 4
+_MOST_COPIES = 4
 """Up to this many, copies of a vector cost less than a broadcast does when it is transposed."""
 
 
@@ -77,7 +77,7 @@ class OperatorMDP(MDP):
         # would not help a row that ends, whose chance of doing so is itself a rounded sum.
         value = value - _shared_part(value) if self.done is None else value
         onward = jnp.where(self.available, 1 - self.ending, 0)
-        own = jnp.stack([through(-value)] * (len(onward) if len(onward) <= _FEW_ACTIONS else 1))
+        own = jnp.stack([through(-value)] * (len(onward) if len(onward) <= _MOST_COPIES else 1))
         return self.expect(through(value)) + onward * own
 
     def __repr__(self) -> str:

@@ -47,7 +47,7 @@ from jaxdp.unstable.compiling import compiled
 from jaxdp.unstable.fusion import once
 from jaxdp.unstable.on_demand import Branches, Rarity
 
-_FEW_ACTIONS = 3
+_ROWS_A_COPY = 3
 """Copying a row takes about as long as multiplying this many."""
 
 
@@ -194,7 +194,7 @@ class _Problem(NamedTuple):
         mdp = with_bonus(mdp, self.rule, policy)
         # A policy's rows serve one backup, so storing them pays only if that skips many others.
         is_dear = policy.ndim == 2 or mdp.num_actions <= (
-            UNROLL if isinstance(mdp, SparseMDP) else _FEW_ACTIONS
+            UNROLL if isinstance(mdp, SparseMDP) else _ROWS_A_COPY
         )
         is_dear &= isinstance(mdp.next_state_rule, Mean)
         chain = Chain(mdp, policy) if is_dear else follow(mdp, policy)

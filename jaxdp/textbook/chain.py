@@ -36,6 +36,7 @@ class Chain(View):
             return pick(table, self.policy)[None]
         return total(self.policy * table)[None]
 
+    @jax.jit
     def _mixed_rewards(self) -> tuple[Array, Array]:
         """The mean reward of a random policy, `[S]`, and its error where the actions cancel."""
         terms = self.policy * jnp.where(self.mdp.available, self.mdp.rewards, 0)
