@@ -35,7 +35,6 @@ from jaxdp.models.rewarded import rewarded, with_bonus
 from jaxdp.models.sparse import SparseMDP
 from jaxdp.solvers import harness
 from jaxdp.solvers.arguments import check_rule, check_values
-from jaxdp.solvers.certifying import reads_proof
 from jaxdp.solvers.harness import Point
 from jaxdp.solvers.periods import Models, Periods
 from jaxdp.textbook.bellman import Bellman
@@ -211,7 +210,7 @@ class _FiniteHorizon(harness.Criterion):
 
     def __call__(self, branches: Branches, problem: _Problem) -> Solution:
         solution, sizes, is_unproven = _plan(problem, all_periods=self.all_periods)
-        if not reads_proof(branches.wanted):
+        if not harness.reads_proof(branches.wanted):
             return solution
         again = functools.partial(_plan_with_errors, problem, sizes, all_periods=self.all_periods)
         rarity = Rarity.COMMON if is_single(solution.value) else Rarity.OCCASIONAL

@@ -21,6 +21,7 @@ from jaxdp.core.reductions import is_single, near_best, norm, peak, peaks, top
 from jaxdp.core.solution import Solution, Status, with_status
 from jaxdp.fast.choice import SHORT_HORIZON, Method
 from jaxdp.solvers import undiscounted
+from jaxdp.solvers.harness import reads_proof
 from jaxdp.solvers.problem import Problem, Progress
 from jaxdp.textbook.bounds import Ranges, round_up
 from jaxdp.textbook.rules import Maximum, Mean
@@ -29,13 +30,13 @@ from jaxdp.unstable.compiling import compiled
 from jaxdp.unstable.on_demand import Branches, Rarity
 
 
-def reads_proof(wanted: Solution) -> bool:
-    """Whether a caller who reads these fields needs to know how good the answer is."""
-    return bool(wanted.status or wanted.converged or wanted.error_bound)
-
-
 def certify(
-    branches: Branches, method: Method, problem: Problem, progress: Progress, may_be_long: bool
+    branches: Branches,
+    method: Method,
+    problem: Problem,
+    progress: Progress,
+    may_be_long: bool,
+    may_gain: bool,
 ) -> Solution:
     """The final solution."""
 
@@ -48,7 +49,9 @@ def certify(
     picks_actions = problem.policy is None and problem.rule.policy_ndim == 1
     if picks_actions and branches.wanted.policy and not method.algorithm.is_exact:
         progress = improve(Rarity.OCCASIONAL, progress.needs.exact_ties, _settle_ties)
-    needs_proof = reads_proof(branches.wanted)
+    # Beside infinite values the others are NaN unless they are proven, so a value may need a proof
+    # too. That is not worth compiling the linear solves which only long episodes need.
+    needs_proof = reads_proof(branches.wanted) or may_gain
     if problem.episodes is not None and (needs_proof or branches.wanted.policy):
         progress = undiscounted.choose_policy(branches, problem, progress)
     solution = progress.solution
@@ -69,7 +72,8 @@ def _bound_each_state(
     errors = Errors(unknown, unknown, zero)
     if may_be_long:
         forecast = functools.partial(_forecast_errors, problem, progress)
-        guess = branches.when(Rarity.RARE, needs.forecast, forecast, zero)
+        is_needed = reads_proof(branches.wanted) and needs.forecast
+        guess = branches.when(Rarity.RARE, is_needed, forecast, zero)
         enclose = functools.partial(_enclose, problem, progress, guess)
         progress, errors = branches.when(Rarity.RARE, needs.enclosure, enclose, (progress, errors))
     tighten = functools.partial(_tighten, problem, progress, errors)

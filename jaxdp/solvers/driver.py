@@ -81,9 +81,9 @@ class DiscountedReward(harness.Criterion):
         if self.may_be_near_one:
             problem = undiscounted.prepare(branches, method.algorithm, problem, self.may_gain)
         progress = iterating.iterate(branches, method, problem, self.history_rows)
-        if self.may_gain:  # Beside infinite values, the others are NaN unless they are proven.
-            branches.wanted = dataclasses.replace(branches.wanted, converged=True)
-        return certifying.certify(branches, method, problem, progress, self.may_be_long)
+        return certifying.certify(
+            branches, method, problem, progress, self.may_be_long, self.may_gain
+        )
 
     def _specialise(self, problem: Problem) -> Problem:
         discount = choice.Brief(*problem.discount) if self.is_brief else problem.discount

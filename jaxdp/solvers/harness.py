@@ -51,6 +51,11 @@ class Criterion(abc.ABC):
         return result.converged
 
 
+def reads_proof(wanted: Solution) -> bool:
+    """Whether a caller who reads these fields needs to know how good the answer is."""
+    return bool(wanted.status or wanted.converged or wanted.error_bound)
+
+
 def run(criterion: Criterion, problem: Any) -> Any:
     """The result. It works under all of JAX's transformations."""
     return (_differentiable if is_traced(problem) else _solve)(criterion, problem)
