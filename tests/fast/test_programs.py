@@ -102,3 +102,36 @@ def test_a_shared_model_does_not_shrink_a_chunk(monkeypatch):
     own = lanes(lambda rows, power: jaxdp.solve(jaxdp.dense_mdp(rows**power, 1.0), 0.9).value)
     assert own * 300 * 4 * 300 * 8 <= tiles.ACCELERATOR_MODEL_BYTES
     assert shared >= 32 * own
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_a_value_that_is_read_alone_compiles_no_proof_at_gamma_one():
+    def program(field):
+        read = lambda gamma: getattr(jaxdp.value_iteration(gridworld(8, 8), gamma), field)  # noqa: E731
+        return jax.jit(read).lower(0.9).as_text()
+
+    assert "_enclose" in program("converged")
+    assert "_enclose" not in program("value")
+
+
+@pytest.mark.exhaustive
+def test_a_value_that_is_read_alone_is_finite_beside_an_unbounded_one():
+    """State 0 gains forever. State 1 wins 2 and ends, or waits. State 2 pays 1 to join it."""
+    transitions = np.eye(4)[[[0, 0], [3, 1], [1, 1], [3, 3]]]
+    rewards, terminal = np.array([[1.0, 1], [2, 0], [-1, -1], [0, 0]]), np.arange(4) == 3
+
+    @jax.jit
+    def values(rewards):
+        return jaxdp.solve(jaxdp.dense_mdp(transitions, rewards, terminal=terminal), 1.0).value
+
+    np.testing.assert_array_equal(values(rewards), [np.inf, 2, 1, 0])
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_a_policy_and_its_gradient_share_one_factoring():
+    def mean_value(policy, *model):
+        return jaxdp.evaluate_policy(jaxdp.dense_mdp(*model), policy, 0.9).value.mean()
+
+    arrays = np.full((9, 2), 0.5), np.full((9, 2, 9), 1 / 9), np.ones((9, 2))
+    text = jax.jit(jax.grad(mean_value)).lower(*arrays).compile().as_text()
+    assert text.count("getrf") == 1
