@@ -41,7 +41,7 @@ def test_lanes_of_solve(kind):
     for value, gamma in zip(found.value, gammas, strict=True):
         expected, _ = reference.policy_iteration(*arrays(kind), gamma)
         np.testing.assert_allclose(value, expected, rtol=0, atol=1e-8)
-    assert (found.sweeps % ACCELERATOR_SWEEPS == 0).all()
+    assert (found.sweeps == (ACCELERATOR_SWEEPS + 1) * found.iterations).all()  # One is the test.
 
 
 def test_a_large_model_is_swept_under_its_policies():
