@@ -65,6 +65,11 @@ class Brief(Discount):
     """A discount whose horizon is known, while compiling, to be at most `BRIEF_HORIZON`."""
 
 
+def has_brief_horizon(discount: Discount) -> bool:
+    """Whether this discount may be taken as `Brief`."""
+    return not is_traced(discount) and bool(discount.complement * BRIEF_HORIZON >= 1)
+
+
 @model
 class Method:
     """How one call is solved."""

@@ -162,7 +162,7 @@ def run(
     criterion = DiscountedReward(
         may_be_near_one=episodic,
         may_be_long=episodic or bool(highest.complement * choice.SHORT_HORIZON < 1),
-        is_brief=bool(highest.complement * choice.BRIEF_HORIZON >= 1),
+        is_brief=choice.has_brief_horizon(highest),
         may_gain=episodic and capabilities.may_gain(mdp),
         history_rows=rows,
     )

@@ -14,6 +14,7 @@ from jaxdp.core.discount import Discount
 from jaxdp.core.reductions import norm, one_hot, roundoff
 from jaxdp.core.solution import Status
 from jaxdp.episodes import graph
+from jaxdp.fast.choice import Brief, has_brief_horizon
 from jaxdp.linear.system import arriving, stop_at
 from jaxdp.models import capabilities
 from jaxdp.models.barred import without_choice
@@ -70,6 +71,8 @@ def occupancy(
     discount = Discount.of(checks, gamma, mdp.dtype)
     start = check_start(checks, start, mdp)
     episodic = is_traced(discount) or bool(discount.is_near_one)
+    if is_traced(mdp, policy, start) and has_brief_horizon(discount):
+        discount = Brief(*discount)  # An eager call keeps to the program that serves every gamma.
     counts = _occupancy(
         Bellman(capabilities.for_solvers(mdp), discount, Maximum(), checks.valid),
         policy,
