@@ -50,8 +50,12 @@ class OperatorMDP(MDP):
     work: int = dataclasses.field(metadata=STATIC)
 
     @property
+    def num_actions(self) -> int:
+        return self.paid.shape[-1]
+
+    @property
     def rewards(self) -> Array:
-        return self.paid.T
+        return self.paid.mT
 
     @property
     def ending(self) -> Array:

@@ -40,7 +40,7 @@ from jaxdp.solvers.periods import Models, Periods
 from jaxdp.textbook.bellman import Bellman
 from jaxdp.textbook.bounds import Bounds, round_up
 from jaxdp.textbook.chain import Chain, follow
-from jaxdp.textbook.rules import ActionRule, Maximum, Mean
+from jaxdp.textbook.rules import ActionRule, LogSumExp, Maximum, Mean
 from jaxdp.textbook.stop import ACCURACY, POLICY_LOSS, Tolerance
 from jaxdp.unstable.compiling import compiled
 from jaxdp.unstable.fusion import once
@@ -149,7 +149,8 @@ class _Value(NamedTuple):
 
     def q(self, bellman: Bellman) -> tuple[Array, Array | None]:
         """The action values one period earlier, and the states that are lost there."""
-        q = once(bellman.q(self.finite))
+        q = bellman.q(self.finite)
+        q = once(q) if isinstance(bellman.rule, LogSumExp) else q  # That rule reads it many times.
         if self.is_lost is None:
             return q, None
         safe = jnp.where(self.barred(bellman), -jnp.inf, q)
@@ -322,7 +323,9 @@ def _plan(problem: _Problem, *, all_periods: bool) -> tuple[Solution, _Sizes, Ar
         if is_single(last):  # Float64 has digits to spare, and saves this pass over the rewards.
             least, most = mdp.reward_range()
             new = most + rule.largest_bonus(mdp.num_actions), -least, size
-        error = mdp.reward_error if mdp.row_errors is None else top(mdp.row_errors)
+        # A mixed policy's errors are noted state by state, which saves finding the largest.
+        errors = mdp.row_errors if mdp.num_actions == 1 else None
+        error = mdp.reward_error if errors is None else errors[0]
         error = jnp.broadcast_to(error + rule.rounding(mdp.num_actions), last.shape)
         return jax.tree.map(
             larger, notes, (*new, error, jnp.asarray(mdp.relative_error, last.dtype))
