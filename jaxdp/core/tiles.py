@@ -111,7 +111,7 @@ def map_tiles(
     side_by_side = jax.vmap(one_lane, [0 if any(v[fixed_axes:]) else None for v in batch.varies])
     group = math.prod(batch.sizes[fixed_axes:])
 
-    def take(places: Sequence[Array]) -> list[Any]:
+    def take(places: Sequence[Any]) -> list[Any]:
         chosen = (tuple(itertools.compress(places, varies)) for varies in batch.varies)
         return [_look_up(x, at) if at else x for x, at in zip(arguments, chosen, strict=True)]
 
