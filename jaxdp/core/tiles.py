@@ -139,7 +139,7 @@ def map_lanes(
 ) -> list[Any]:
     """`one_lane(*arguments)` in every lane of the batch, at `most` so many at a time."""
     sizes, total = batch.sizes, batch.total
-    # A tile copies such a table for each lane. On an accelerator nested `vmap`s are better.
+    # A tile copies a table that only some lanes share. An accelerator is better off without tiles.
     keeps_axes = len(sizes) <= 1 or (not is_cpu() and batch.shares_tables_in_groups(arguments))
     # A batch whose size is unknown, as in an exported program, cannot be cut into tiles.
     if most is None or jax.export.is_symbolic_dim(total) or total <= (most if keeps_axes else 0):

@@ -49,8 +49,7 @@ def certify(
     picks_actions = problem.policy is None and problem.rule.policy_ndim == 1
     if picks_actions and branches.wanted.policy and not method.algorithm.is_exact:
         progress = improve(Rarity.OCCASIONAL, progress.needs.exact_ties, _settle_ties)
-    # Beside infinite values the others are NaN unless they are proven, so a value may need a proof
-    # too. That is not worth compiling the linear solves which only long episodes need.
+    # Beside infinite values the others are NaN unless they are proven, so they need the proof too.
     needs_proof = reads_proof(branches.wanted) or may_gain
     if problem.episodes is not None and (needs_proof or branches.wanted.policy):
         progress = undiscounted.choose_policy(branches, problem, progress)
@@ -72,8 +71,7 @@ def _bound_each_state(
     errors = Errors(unknown, unknown, zero)
     if may_be_long:
         forecast = functools.partial(_forecast_errors, problem, progress)
-        is_needed = reads_proof(branches.wanted) and needs.forecast
-        guess = branches.when(Rarity.RARE, is_needed, forecast, zero)
+        guess = branches.when(Rarity.RARE, needs.forecast, forecast, zero)
         enclose = functools.partial(_enclose, problem, progress, guess)
         progress, errors = branches.when(Rarity.RARE, needs.enclosure, enclose, (progress, errors))
     tighten = functools.partial(_tighten, problem, progress, errors)

@@ -39,10 +39,10 @@ def differentiate(
     def solve(system: System) -> Array:
         # These states keep their value of 0, or of infinity, whatever the inputs do.
         fixed = system.chain.terminal | jnp.isinf(solution.value)
+        # Below gamma 1 the matrix is left as the solver had it, so XLA can factor it once for both.
         if may_be_one:
             fixed |= resting(system, solution.converged)
             system = stop_at(system, fixed)
-        # Otherwise the matrix is the solver's own, so XLA can factor it once for both.
         push = jnp.where(fixed, 0, system.rewards)
         steps = None if may_be_one else equation(point).horizon
         slope = solve_linear(system, push, solution.converged, steps=steps)

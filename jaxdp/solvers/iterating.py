@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -32,8 +33,7 @@ def iterate(branches: Branches, method: Method, problem: Problem, history_rows: 
     """Run the method's algorithm, and if that gives up, its fallback."""
     progress = _run_algorithm(method, problem, history_rows=history_rows)
     if branches.held is None:  # These reach the host together with the needs, in one wait.
-        progress.solution.status.copy_to_host_async()
-        progress.solution.converged.copy_to_host_async()
+        jax.copy_to_host_async((progress.solution.status, progress.solution.converged))
     if method.fallback is None:
         return progress
     go_on = lambda: _run_fallback(method, problem, progress)  # noqa: E731

@@ -20,7 +20,6 @@ from jaxdp.episodes.analysis import Episodes
 from jaxdp.episodes.cycles import Cycles
 from jaxdp.fast.choice import LARGE_STATES
 from jaxdp.models.ordered import Ordered
-from jaxdp.solvers.harness import reads_proof
 from jaxdp.solvers.iterating import first_value, limit_guess
 from jaxdp.solvers.problem import Problem, Progress
 from jaxdp.textbook.algorithms import Algorithm, Iterate, ModifiedPolicyIteration, PolicyIteration
@@ -129,8 +128,6 @@ def choose_policy(branches: Branches, problem: Problem, progress: Progress) -> P
     is_needed = is_read if problem.near_one is None else problem.near_one & is_read
     by_sweeps = functools.partial(_choose_by_sweeps, problem, progress)
     progress = branches.when(Rarity.RAREST, is_needed, by_sweeps, progress)
-    if not (branches.wanted.policy or reads_proof(branches.wanted)):
-        return progress
     by_solves = functools.partial(_choose_by_solves, problem, progress)
     return branches.when(Rarity.RAREST, progress.needs.quickest_policy, by_solves, progress)
 

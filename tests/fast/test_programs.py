@@ -116,15 +116,22 @@ def test_a_value_that_is_read_alone_compiles_no_proof_at_gamma_one():
 
 @pytest.mark.exhaustive
 def test_a_value_that_is_read_alone_is_finite_beside_an_unbounded_one():
-    """State 0 gains forever. State 1 wins 2 and ends, or waits. State 2 pays 1 to join it."""
-    transitions = np.eye(4)[[[0, 0], [3, 1], [1, 1], [3, 3]]]
-    rewards, terminal = np.array([[1.0, 1], [2, 0], [-1, -1], [0, 0]]), np.arange(4) == 3
+    """State 7 gains forever. The others take 10^8 steps to end, so their proof needs a solve."""
+    rng, transitions, rewards = np.random.default_rng(0), np.zeros((8, 2, 8)), np.ones((8, 2))
+    transitions[:6, :, :6] = rng.dirichlet([0.1] * 6, (6, 2)) * (1 - 1e-8)
+    transitions[:6, :, 6], transitions[7, :, 7] = 1e-8, 1
+    rewards[:6] = -rng.random((6, 2)) * 10.0 ** rng.integers(-3, 3, (6, 1))
+    mdp = jaxdp.dense_mdp(transitions, rewards, terminal=np.arange(8) == 6)
+    found = jax.jit(lambda mdp: jaxdp.solve(mdp, 1.0).value)(mdp)
+    exact = reference.policy_iteration(transitions[:6, :, :6], rewards[:6], 1.0)[0]
+    np.testing.assert_allclose(found, [*exact, 0, np.inf], rtol=1e-6)
 
-    @jax.jit
-    def values(rewards):
-        return jaxdp.solve(jaxdp.dense_mdp(transitions, rewards, terminal=terminal), 1.0).value
 
-    np.testing.assert_array_equal(values(rewards), [np.inf, 2, 1, 0])
+@pytest.mark.exhaustive
+def test_a_solver_works_with_jit_disabled():
+    with jax.disable_jit():
+        value = jaxdp.solve(gridworld(2, 2), 0.5).value
+    np.testing.assert_allclose(value, [-1.5, -1, -1, 0])
 
 
 @pytest.mark.usefixtures("on_cpu")
