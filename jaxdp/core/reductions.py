@@ -75,6 +75,11 @@ def pick(table: Array, action: Array) -> Array:
     return entry
 
 
+def gather(value: Array, index: Array | tuple[Array, ...]) -> Array:
+    """`value[index]` for indices that are known to be in range, so that no kernel checks them."""
+    return value.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
 def one_hot(action: Array, num_actions: int) -> Array:
     """Flags that hold for each state's own action: `[S] -> [A, S]`."""
     return jnp.arange(num_actions, dtype=action.dtype)[:, None] == action[None]

@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdp.core.device import is_cpu
+from jaxdp.core.reductions import gather
 
 CPU_VECTOR_BYTES = 2**17
 """One value vector of all lanes. A sweep touches a few, and a core has about 1 MB of cache."""
@@ -113,7 +114,9 @@ def map_tiles(
 
     def take(places: Sequence[Any]) -> list[Any]:
         chosen = (tuple(itertools.compress(places, varies)) for varies in batch.varies)
-        return [_look_up(x, at) if at else x for x, at in zip(arguments, chosen, strict=True)]
+        return [
+            gather(jnp.asarray(x), at) if at else x for x, at in zip(arguments, chosen, strict=True)
+        ]
 
     def run_tile(places: Sequence[Array]) -> list[Any]:
         if fixed_axes and len(places[0]) > group:
@@ -127,11 +130,6 @@ def map_tiles(
 
     # Places beyond the end are filled with copies of the last lane.
     return lax.map(run_tile, jnp.unravel_index(jnp.minimum(tiles, batch.total - 1), batch.sizes))
-
-
-def _look_up(array: Any, places: tuple[Array, ...]) -> Array:
-    """`array[places]`, without the checks that XLA would repeat in each kernel that reads it."""
-    return jnp.asarray(array).at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def map_lanes(

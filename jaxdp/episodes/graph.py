@@ -122,8 +122,8 @@ def almost_surely(
 ) -> tuple[Array, Reach]:
     """Where a goal can be met with probability 1, and the actions that keep that possible."""
 
-    def narrow(n: Array, state: tuple[Array, Reach, Array]) -> tuple[Array, Reach, Array]:
-        kept, _, live = state
+    def narrow(_: Array, state: tuple[Array, Reach, Array]) -> tuple[Array, Reach, Array]:
+        kept, live = state[0], state[2]
         reach = attract(mdp, kept, goal, targets, live)
         kept = closed(mdp, kept & reach.states[None], live, targets)
         # If a step of the way that was found risks a state with no way, another must be found.

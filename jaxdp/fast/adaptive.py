@@ -57,9 +57,10 @@ class Sweeper(Algorithm):
 
     is_synchronous = True
 
-    def is_out_of_patience(self, sweeps: Array) -> Array | bool:
-        """Whether this many sweeps are too many."""
-        return self.patience is not None and sweeps > self.patience
+    def end_turn(self, bellman: Bellman, pace: Pace, value: Array, moved: Array) -> Step:
+        """The step of a turn that ends with a backup, which is bounded as in `ValueIteration`."""
+        is_slow = self.patience is not None and pace.sweeps_so_far + pace.sweeps > self.patience
+        return Step(Iterate(value), bellman.discount.gamma * moved, pace.sweeps + 1, moved, is_slow)
 
     def limit(self, bellman: Bellman) -> int:
         return MOST_ITERATIONS  # It stalls or gives up long before.
@@ -95,7 +96,7 @@ class Adaptive(Sweeper):
         if self.solve_sweeps is not None:
             is_final = gain <= TIE_ROUNDINGS * roundoff(gain) * norm(ahead)
             is_slow &= is_final | (known.sweeps >= _DEAR_SOLVES * self.solve_sweeps)
-        gives_up = self.patience is not None and is_slow | self.is_out_of_patience(known.sweeps)
+        gives_up = self.patience is not None and is_slow | (known.sweeps > self.patience)
 
         memory = _Memory(trial, ahead, spread, known.turn + 1, known.sweeps + sweeps, is_settled)
         return Step(Iterate(value, greedy, memory), ahead - value, sweeps + 1, is_last=gives_up)
@@ -121,6 +122,7 @@ def measure_spread(bellman: Bellman, fall: Array, rise: Array) -> Array:
 def _sweep_policy(bellman: Bellman, known: _Memory, pace: Pace) -> tuple[Array, Array]:
     """One turn of sweeps under the trial policy: the value, and how many sweeps it took."""
     system, pairs = bellman.system(known.trial), pace.sweeps // 2
+    is_fixed = isinstance(pairs, int)
     goal = jnp.maximum(pace.goal / 4, jnp.where(known.is_settled, 0, known.spread / _SHRINK))
 
     def sweep_twice(_: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -130,14 +132,14 @@ def _sweep_policy(bellman: Bellman, known: _Memory, pace: Pace) -> tuple[Array, 
 
     def advance(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         value, _, sweeps = state
-        is_fixed = isinstance(pairs, int)
         previous, value = lax.fori_loop(0, pairs, sweep_twice, (value, value), unroll=is_fixed)
         spread = measure_spread(bellman, *peaks(previous - value, value - previous))
         return value, spread, sweeps + 2 * pairs
 
     start = known.ahead, jnp.full_like(known.spread, jnp.inf), jnp.int32(0)
-    if isinstance(pairs, int):  # On an accelerator, one more test would be one more wait.
-        return advance(start[2], start)[::2]
+    if is_fixed:  # On an accelerator, one more test would be one more wait.
+        value, _, sweeps = advance(jnp.int32(0), start)
+        return value, sweeps
     value, _, sweeps = repeat(
         lambda _, state: bellman.active & (state[1] >= goal) & (state[2] < _SWEEPS_A_POLICY),
         advance,

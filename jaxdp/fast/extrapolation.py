@@ -39,5 +39,4 @@ class Extrapolation(Sweeper):
         # Near gamma 1, a value that has jumped too high may never come down.
         helps &= ~bellman.discount.is_near_one
         value, moved = select(helps, (landed, landed - jump), (value, moved))
-        is_slow = self.is_out_of_patience(pace.sweeps_so_far + pace.sweeps)
-        return Step(Iterate(value), gamma * moved, pace.sweeps + 1, moved, is_slow)
+        return self.end_turn(bellman, pace, value, moved)

@@ -53,12 +53,9 @@ class Relaxation(Sweeper):
         return jnp.where(bellman.mdp.terminal | ~bellman.mdp.has_end, 0, worst)
 
     def step(self, bellman: "FastBellman", old: Iterate, pace: Pace) -> Step:  # type: ignore[override]
-        # One plain backup follows the passes, and bounds the next one as in `ValueIteration`.
         previous = bellman.relax(old.value, pace.sweeps)
         value = bellman.backup(previous)
-        is_slow = self.is_out_of_patience(pace.sweeps_so_far + pace.sweeps)
-        moved = value - previous
-        return Step(Iterate(value), bellman.discount.gamma * moved, pace.sweeps + 1, moved, is_slow)
+        return self.end_turn(bellman, pace, value, value - previous)
 
 
 @model

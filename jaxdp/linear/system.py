@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdp.core.reductions import gather
 from jaxdp.models import capabilities
 from jaxdp.models.scaled import Stopped
-from jaxdp.models.sparse import gather
 from jaxdp.models.transitions import Entries
 from jaxdp.textbook.chain import Solved, System
 from jaxdp.textbook.model import MDP

@@ -12,8 +12,8 @@ import numpy as np
 from jax import Array
 
 from jaxdp.core.pytrees import model
-from jaxdp.core.reductions import first_best, full_precision, pick, top, total
-from jaxdp.models.sparse import SparseMDP, gather
+from jaxdp.core.reductions import first_best, full_precision, gather, pick, top, total
+from jaxdp.models.sparse import SparseMDP
 from jaxdp.models.transitions import Outcomes
 
 Through = Callable[[Array], Array]

@@ -14,10 +14,11 @@ from jax.sharding import PartitionSpec as P
 
 from jaxdp.core.checks import check_memory, keep_possible
 from jaxdp.core.pytrees import STATIC, model
+from jaxdp.core.reductions import gather
 from jaxdp.models import capabilities
 from jaxdp.models.base import Table
 from jaxdp.models.sharded import AXIS, distribute, in_parts
-from jaxdp.models.sparse import SparseMDP, gather
+from jaxdp.models.sparse import SparseMDP
 from jaxdp.models.step import NumberedStep
 from jaxdp.models.transitions import Outcomes, outcomes
 from jaxdp.textbook.model import MDP

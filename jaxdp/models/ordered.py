@@ -12,11 +12,11 @@ from jax import Array, lax
 from jaxdp.core.checks import is_traced
 from jaxdp.core.control import any_lane, repeat
 from jaxdp.core.pytrees import STATIC, model
-from jaxdp.core.reductions import anywhere
+from jaxdp.core.reductions import anywhere, gather
 from jaxdp.models import capabilities
 from jaxdp.models.base import SameTransitions
 from jaxdp.models.order import Order, find_order
-from jaxdp.models.sparse import SparseMDP, gather
+from jaxdp.models.sparse import SparseMDP
 from jaxdp.textbook.model import MDP
 
 Update = Callable[[Any, Array, Any], tuple[Array, Any]]

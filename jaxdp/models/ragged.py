@@ -12,10 +12,10 @@ from jax.sharding import Mesh
 
 from jaxdp.core.checks import is_traced, on_device
 from jaxdp.core.pytrees import STATIC, model
-from jaxdp.core.reductions import one_hot
+from jaxdp.core.reductions import gather, one_hot
 from jaxdp.models import capabilities
 from jaxdp.models.sharded import distribute
-from jaxdp.models.sparse import LIST_FIELDS, ShardedSparseMDP, SparseMDP, gather
+from jaxdp.models.sparse import LIST_FIELDS, ShardedSparseMDP, SparseMDP
 from jaxdp.models.transitions import Entries, Transitions, joined
 from jaxdp.textbook.model import MDP
 

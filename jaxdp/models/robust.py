@@ -21,10 +21,10 @@ from jax import Array, lax
 from jaxdp.core.cancellation import mean_reward
 from jaxdp.core.control import repeat
 from jaxdp.core.pytrees import STATIC, model
-from jaxdp.core.reductions import UNROLL, first, pick, roundoff, top, total
+from jaxdp.core.reductions import UNROLL, first, gather, pick, roundoff, top, total
 from jaxdp.models import capabilities
 from jaxdp.models.base import Table
-from jaxdp.models.sparse import SparseMDP, gather
+from jaxdp.models.sparse import SparseMDP
 from jaxdp.textbook.bellman import Bellman
 from jaxdp.textbook.chain import Chain, Solved, System
 from jaxdp.textbook.model import MDP

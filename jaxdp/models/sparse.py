@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 from jaxdp.core.checks import is_traced, on_device
 from jaxdp.core.device import is_cpu
 from jaxdp.core.pytrees import STATIC, model
-from jaxdp.core.reductions import UNROLL, pick, top, total
+from jaxdp.core.reductions import UNROLL, gather, pick, top, total
 from jaxdp.core.sweeping import wide_sweeps
 from jaxdp.models import capabilities
 from jaxdp.models.base import Table
@@ -33,11 +33,6 @@ _CACHED = 2**21
 """Beyond this many entries the lists come from memory, where fewer streams at once are faster."""
 LIST_FIELDS = ("successors", "probabilities", "payoffs", "done_probabilities")
 """The fields with one number for each transition."""
-
-
-def gather(value: Array, index: Array) -> Array:
-    """`value[index]` for indices that a constructor has checked."""
-    return value.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _mean(

@@ -18,12 +18,11 @@ from jaxdp.core.cancellation import mean_reward
 from jaxdp.core.checks import check_memory, is_traced
 from jaxdp.core.device import is_cpu
 from jaxdp.core.pytrees import STATIC, model
-from jaxdp.core.reductions import anywhere, roundoff, top
+from jaxdp.core.reductions import anywhere, gather, roundoff, top
 from jaxdp.models import capabilities
 from jaxdp.models.chance import Centred, Chance, Exogenous, Through
 from jaxdp.models.decision import ComputedMoves, Moves
 from jaxdp.models.sharded import AXIS, distribute
-from jaxdp.models.sparse import gather
 from jaxdp.models.step import join_blocks
 from jaxdp.models.transitions import Outcomes
 from jaxdp.textbook.model import MDP

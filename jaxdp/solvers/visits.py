@@ -175,12 +175,14 @@ def successor_representation(
     check_memory(f"a representation of {size:,} states by {width:,}", numbers * mdp.dtype.itemsize)
 
     inputs = capabilities.for_solvers(mdp), policy, discount, features, checks.valid
-    first_try: Any = _solve_at_once(*inputs) if factors else (None, True)
-    found, is_poor = first_try
-    if is_traced(is_poor):
-        found = _redo_if_poor(is_poor, found, *inputs)
-    elif is_poor:  # Deciding here spares an eager call the compiling of a branch that it skips.
+    if not factors:
         found = _solve_by_column(*inputs)
+    else:
+        found, is_poor = _solve_at_once(*inputs)
+        if is_traced(is_poor):
+            found = _redo_if_poor(is_poor, found, *inputs)
+        elif is_poor:  # Deciding here spares an eager call the compiling of a branch that it skips.
+            found = _solve_by_column(*inputs)
     if not is_traced(found) and np.isnan(found).any():
         warn(
             "The successor representation is NaN, as its linear solve failed: episodes never end, "
